@@ -78,6 +78,7 @@ func Align(ctx context.Context, w *Workspace, b Batch, o Options, frames, scores
 // Posteriors writes the probability that a path leaves each cell by a blank, and by
 // a label, of any duration. Both are (B, T, U+1), or (N) for packed logits, and typed as costs are.
 // Padding, and an utterance with no path, get zeros. The cells of one with a bad row get NaN.
+// With a Joiner the error is absolute, so a tiny posterior can be many times too high unless SkipThreshold is 0.
 func Posteriors(ctx context.Context, w *Workspace, b Batch, o Options, blank, label Tensor) error {
 	c := newForwardCall(&b, &o)
 	bl, la := c.cellOutput("blank", blank), c.cellOutput("label", label)

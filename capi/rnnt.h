@@ -156,7 +156,7 @@ rnnt_status rnnt_align(const rnnt_problem *problem, const rnnt_workspace *worksp
                        const rnnt_tensor *scores);
 
 /* Writes the probability that a path leaves each cell by a blank, and by a label: (B, T, U+1), or (N) for packed logits,
- * typed as costs are. */
+ * typed as costs are. With a joiner, a tiny one can be many times too high unless the skip threshold is 0. */
 rnnt_status rnnt_posteriors(const rnnt_problem *problem, const rnnt_workspace *workspace, const rnnt_tensor *blank,
                             const rnnt_tensor *label);
 

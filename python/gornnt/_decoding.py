@@ -173,7 +173,10 @@ def joint_posteriors(
     big_blank_durations: Sequence[int] | None = None,
     sigma: float = 0.0,
 ) -> Posteriors:
-    """:func:`posteriors` of a joiner's logits, which are never stored. See :func:`joint_rnnt_loss`."""
+    """:func:`posteriors` of a joiner's logits, which are never stored. See :func:`joint_rnnt_loss`.
+
+    Their error is absolute, so a tiny one can be many times too high unless ``skip_threshold`` is 0.
+    """
     options = Options(
         blank=blank,
         validate=validate,
