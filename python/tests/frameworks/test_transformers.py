@@ -108,6 +108,13 @@ def test_gradient_checkpointing(routes):
     assert routes == {"fused"}
 
 
+@pytest.fixture
+def without_onednn(monkeypatch):
+    """Under autocast PyTorch gives the decoder's LSTM to oneDNN in bfloat16, which fails without AVX-512."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.mark.usefixtures("without_onednn")
 def test_autocast():
     def loss(model, seed):
         with torch.autocast("cpu", torch.bfloat16):
@@ -174,6 +181,7 @@ def test_trainer(tmp_path, routes):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=0)
 
 
+@pytest.mark.usefixtures("without_onednn")
 def test_trainer_with_lora_checkpointing_and_mixed_precision(tmp_path, routes):
     """All at once, as people fine-tune. The adapter that it saves fits a stock model."""
     import peft
