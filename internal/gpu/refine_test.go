@@ -3,17 +3,14 @@
 package gpu_test
 
 import (
-	"slices"
 	"testing"
 
-	"github.com/gornnt/rnnt/internal/conformance"
 	"github.com/gornnt/rnnt/internal/gpu"
 	"github.com/gornnt/rnnt/internal/testdriver/standin"
 )
 
 // The case in 16 bits goes through Hopper's kernel, and the other through tiles.
 func TestNoRowIsComputedTwice(t *testing.T) {
-	cases := conformance.Cases()
 	for _, name := range []string{"a third token dominates", "many rounds in 16 bits"} {
 		t.Run(name, func(t *testing.T) {
 			var repeated, late int
@@ -27,7 +24,7 @@ func TestNoRowIsComputedTwice(t *testing.T) {
 					late += s.LateRows
 				}), err
 			}))
-			must(t, cases[slices.IndexFunc(cases, func(c conformance.Case) bool { return c.Name == "joiner/bounds/"+name })].Run(d))
+			runCase(t, d, "joiner/bounds/"+name)
 			if repeated > 0 || late == 0 {
 				t.Errorf("%d rows were computed again, want none; %d came after the first round, want some", repeated, late)
 			}
