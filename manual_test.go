@@ -14,9 +14,9 @@ import (
 	"github.com/gornnt/rnnt/internal/testdriver/standin"
 )
 
-// block returns the code block of docs/go.md that has the given language and holds the given text.
+// block returns the code block of docs/guides/go.md that has the given language and holds the given text.
 func block(t *testing.T, language, holding string) string {
-	page, err := os.ReadFile("docs/go.md")
+	page, err := os.ReadFile("docs/guides/go.md")
 	must(t, err)
 	for _, match := range regexp.MustCompile("(?ms)^```"+language+"\n(.*?)^```").FindAllStringSubmatch(string(page), -1) {
 		if strings.Contains(match[1], holding) {

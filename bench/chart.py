@@ -36,7 +36,9 @@ def draw(axes: Axes, rows: list[Row], key: str, unit: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/benchmarks.png")
+    parser.add_argument(
+        "--out", type=Path, default=Path(__file__).parents[1] / "docs/reference/benchmarks.png"
+    )
     args = parser.parse_args()
     results = [r for r in load(args.results) if r["contender"] not in LEFT_OUT and "failed" not in r]
     panels = {

@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trained", type=Path, help="a file of capture.py")
     parser.add_argument("--loss", choices=["regular", "tdt"], default="regular")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/lattice.png")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/internals/lattice.png")
     args = parser.parse_args()
     found = workloads.trained_workloads(args.trained, [torch.float32])
     w = next((w for w in found if bool(w.durations) == (args.loss == "tdt")), None)

@@ -187,9 +187,9 @@ func TestTheLibraryNeedsLibcAndExportsTheHeader(t *testing.T) {
 	}
 }
 
-// TestTheManual runs the program of docs/c.md with the page's own commands.
+// TestTheManual runs the program of docs/guides/c.md with the page's own commands.
 func TestTheManual(t *testing.T) {
-	page, dir := read(t, "../docs/c.md"), t.TempDir()
+	page, dir := read(t, "../docs/guides/c.md"), t.TempDir()
 	block := func(language, holding string) string {
 		for _, match := range regexp.MustCompile("(?ms)^```"+language+"\n(.*?)^```").FindAllStringSubmatch(page, -1) {
 			if strings.Contains(match[1], holding) {

@@ -13,10 +13,10 @@ import (
 
 var codeBlock = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```$")
 
-// snippets returns the code blocks of a page under docs that are marked with a language, or with none.
+// snippets returns the code blocks of a page under docs/gpuext that are marked with a language, or with none.
 func snippets(t *testing.T, page, language string) (blocks []string) {
 	t.Helper()
-	for _, match := range codeBlock.FindAllStringSubmatch(string(et.Read(t, "../../docs/"+page)), -1) {
+	for _, match := range codeBlock.FindAllStringSubmatch(string(et.Read(t, "../../docs/gpuext/"+page)), -1) {
 		if match[1] == language {
 			blocks = append(blocks, match[2])
 		}

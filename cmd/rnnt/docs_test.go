@@ -18,7 +18,7 @@ import (
 
 const checkout = "../.."
 
-func page() string { return string(ok(os.ReadFile(checkout + "/docs/command.md"))) }
+func page() string { return string(ok(os.ReadFile(checkout + "/docs/reference/command.md"))) }
 
 // TestTheManualsSnippets runs the page's blocks in order, with the binary that its first one installs.
 func TestTheManualsSnippets(t *testing.T) {

@@ -1,4 +1,4 @@
-"""The benchmark's scripts, run as docs/benchmarks.md says, on tiny inputs."""
+"""The benchmark's scripts, run as docs/reference/benchmarks.md says, on tiny inputs."""
 
 import json
 import re
@@ -77,7 +77,7 @@ def test_the_lattice_picture_has_the_cells_that_matter(tmp_path):
 
 def test_the_pages_commands_outlive_a_peer_that_crashes(folder):
     (folder / "fast_rnnt.py").write_text("import os; os._exit(9)")
-    page = "docs/benchmarks.md"
+    page = "docs/reference/benchmarks.md"
     chosen = "--batch 1 --only 'libri float32' '*packed float32' parakeet 'chars float32'"
     chosen += " --contenders '*gornnt*' torchaudio tdt regular 'k2 pruned'"
     line = command(page, "python bench/run.py").replace(" joiner ", " ")
@@ -98,11 +98,11 @@ def test_the_pages_commands_outlive_a_peer_that_crashes(folder):
     )
     assert fused == pytest.approx(stored)
 
-    (folder / "docs").mkdir()
+    (folder / page).parent.mkdir(parents=True)
     (folder / page).write_text((ROOT / page).read_text())
     run(command(page, "python bench/tables.py") + " && " + command(page, "python bench/chart.py"), folder)
     old, new = ((root / page).read_text() for root in (ROOT, folder))
     assert f"| libri float32 | gornnt | {ours['ms']:.3f} |" in new and "k2 pruned | failed" in new
     assert "| chars float32 | control |" in new and "| libri float32 | tdt |" in new
     assert new.split("## Accuracy")[1] == old.split("## Accuracy")[1]
-    assert (folder / "docs/benchmarks.png").read_bytes().startswith(b"\x89PNG")
+    assert (folder / "docs/reference/benchmarks.png").read_bytes().startswith(b"\x89PNG")

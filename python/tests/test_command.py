@@ -162,7 +162,7 @@ def test_safetensors_round_trip(rnnt, batch, tmp_path, dtype, tolerance):
 
 
 def test_the_manuals_snippet(rnnt, batch, tmp_path, monkeypatch):
-    (block,) = snippets("docs/command.md", "python")
+    (block,) = snippets("docs/reference/command.md", "python")
     monkeypatch.chdir(tmp_path)
     exec(block, {name: torch.from_numpy(a) for name, a in batch.items()})
     for name in "batch.safetensors", "batch.npz":

@@ -10,19 +10,19 @@ import pytest
 from batches import ROOT, snippets
 from test_training import ENVIRONMENT, outputs, write_corpus
 
-PAGES = ["README.md", *sorted(f"docs/{p.name}" for p in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(p.relative_to(ROOT)) for p in (ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize(
     "page",
     [
         "README.md",
-        "docs/pytorch.md",
-        "docs/variants.md",
-        "docs/joiner.md",
-        "docs/bounds.md",
-        "docs/layouts.md",
-        "docs/k2.md",
+        "docs/guides/pytorch.md",
+        "docs/reference/variants.md",
+        "docs/guides/joiner.md",
+        "docs/internals/bounds.md",
+        "docs/reference/layouts.md",
+        "docs/frameworks/k2.md",
     ],
 )
 def test_python(page):
@@ -52,7 +52,9 @@ def shell(line, folder):
 def test_the_readmes_commands():
     assert "1.2171" in shell("CGO_ENABLED=0 " + command("README.md", "go run"), ROOT)
     # test_release.py runs this one.
-    assert command("README.md", "pip").strip() == command("docs/release.md", "pip install . ").strip()
+    assert (
+        command("README.md", "pip").strip() == command("docs/internals/release.md", "pip install . ").strip()
+    )
     script, tier = command("README.md", "scripts").split()
     assert f"\n{tier}_go() " in (ROOT / script).read_text()
 
@@ -69,7 +71,7 @@ def test_benchmarks(tmp_path, page, start, smaller, rows):
     (tmp_path / "shapes.csv").write_text("frames,labels\n20,5\n12,3\n")
     if start == "rnnt":
         shell(f"go build -o '{tmp_path}' ./cmd/rnnt", ROOT)
-    output = shell(f'PATH="$PWD:$PATH" {command(f"docs/{page}.md", start)} {smaller}', tmp_path)
+    output = shell(f'PATH="$PWD:$PATH" {command(f"docs/reference/{page}.md", start)} {smaller}', tmp_path)
     assert [row for row in rows if row not in output] == []
 
 
@@ -77,13 +79,15 @@ def test_benchmarks(tmp_path, page, start, smaller, rows):
 def test_training(tmp_path, start):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     write_corpus(tmp_path / "an4")
-    line = command("docs/training.md", start).replace("--standalone", "--standalone --local-addr 127.0.0.1")
+    line = command("docs/guides/training.md", start).replace(
+        "--standalone", "--standalone --local-addr 127.0.0.1"
+    )
     assert shell(f"{line} --steps 10", tmp_path).count("word error rate") == 1
     losses = outputs(tmp_path / "an4-out")["losses"]
     assert len(losses) == 10 and losses[-1] < losses[0] / 2
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)# ]*)#?([^) ]*)\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target if target else ROOT / page

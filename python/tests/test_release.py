@@ -81,7 +81,7 @@ def dist(tmp_path_factory):
     run(
         "bash",
         "-euc",
-        snippets("docs/release.md", "sh")[1].replace("dist", shlex.quote(str(folder))),
+        snippets("docs/internals/release.md", "sh")[1].replace("dist", shlex.quote(str(folder))),
         cwd=ROOT,
     )
     return folder
@@ -161,11 +161,13 @@ def test_commands_run_with_nothing_in_reach(wheel, installed, bare):
 
 
 def test_the_c_page_finds_the_library_in_the_wheel(installed, tmp_path):
-    _, locate, build = snippets("docs/c.md", "sh")
-    (tmp_path / "main.c").write_text(next(text for text in snippets("docs/c.md", "c") if "int main" in text))
+    _, locate, build = snippets("docs/guides/c.md", "sh")
+    (tmp_path / "main.c").write_text(
+        next(text for text in snippets("docs/guides/c.md", "c") if "int main" in text)
+    )
     env = {"PATH": f"{installed / 'bin'}:{os.environ['PATH']}"}
     out = run("bash", "-euc", locate + build, cwd=tmp_path, env=env)
-    assert out.strip() == snippets("docs/c.md", "text")[0].strip()
+    assert out.strip() == snippets("docs/guides/c.md", "text")[0].strip()
 
 
 def test_works_under_two_pytorch_releases(installed):
@@ -205,7 +207,8 @@ def test_pip_installs_as_the_page_says(clone, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", environment, cwd=tmp_path)
     env = {**os.environ, "PIP_PYTHON": str(environment / "bin/python")}
     plain, editable = (
-        shlex.split(line, comments=True) for line in snippets("docs/release.md", "sh")[0].splitlines()
+        shlex.split(line, comments=True)
+        for line in snippets("docs/internals/release.md", "sh")[0].splitlines()
     )
     run(sys.executable, "-m", *plain, cwd=clone, env=env)
     check_under_torch(sys.executable, environment)

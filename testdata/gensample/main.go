@@ -1,7 +1,7 @@
 // Command gensample writes testdata/sample.safetensors. From the root of the repository:
 //
 //	go run ./testdata/gensample > testdata/sample.safetensors
-//	go run ./cmd/rnnt align testdata/sample.safetensors --plot docs/alignment.png
+//	go run ./cmd/rnnt align testdata/sample.safetensors --plot docs/reference/alignment.png
 //
 // The logits imitate a half-trained model of letters, which is sure of when some are
 // spoken and vague about others. Entries 0 to 25 are a to z, 26 is a space and 27 the blank.

@@ -68,7 +68,7 @@ type driver struct {
 	newEvent, record, wait                                            dl.Func
 }
 
-// Load opens the runtime that the process already has, or else the machine's. docs/amd.md gives the order.
+// Load opens the runtime that the process already has, or else the machine's. docs/reference/amd.md gives the order.
 func Load() (gpu.Driver, error) {
 	lib, err := find("/opt/rocm")
 	if err != nil {
@@ -172,7 +172,7 @@ func (d *driver) Device(index int) (gpu.Device, gpu.Info, error) {
 		info.Model = "AMD GPU"
 	}
 	if !slices.Contains(kernels.ROCmTargets, target) {
-		return nil, info, backend.Unavailablef("the %s is %s, and there are kernels only for %s: use another card or the CPU, or see docs/amd.md for HSA_OVERRIDE_GFX_VERSION and for adding a target",
+		return nil, info, backend.Unavailablef("the %s is %s, and there are kernels only for %s: use another card or the CPU, or see docs/reference/amd.md for HSA_OVERRIDE_GFX_VERSION and for adding a target",
 			info.Model, target, strings.Join(kernels.ROCmTargets, ", "))
 	}
 	return &device{driver: d, index: uintptr(index), target: target}, info, nil

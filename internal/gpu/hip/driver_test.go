@@ -58,7 +58,7 @@ func TestEachTargetGetsItsOwnCode(t *testing.T) {
 func TestACardOutsideTheListLeavesTheOthersUsable(t *testing.T) {
 	_, d := loadStandIn(t, "gfx1100,gfx1036:xnack-")
 	_, _, err := d.Device(1)
-	wantError(t, err, backend.ErrUnavailable, "is gfx1036,", "gfx908, gfx90a", "docs/amd.md")
+	wantError(t, err, backend.ErrUnavailable, "is gfx1036,", "gfx908, gfx90a", "docs/reference/amd.md")
 	c, _, err := d.Device(0)
 	must(t, err)
 	_, err = c.Load(gpu.KernelNames("gfx942"))

@@ -119,7 +119,9 @@ def test_the_manual(kind, tmp_path, monkeypatch, routes):
     monkeypatch.setattr(sys, "argv", ["train.py", *options.split()])
     monkeypatch.setitem(sys.modules, "warprnnt_pytorch", None)  # so that the script's is removed afterwards
 
-    (script,) = (b for b in snippets("docs/espnet.md", "python") if f"({tiny.TASKS[kind].__name__})" in b)
+    (script,) = (
+        b for b in snippets("docs/frameworks/espnet.md", "python") if f"({tiny.TASKS[kind].__name__})" in b
+    )
     exec(script, {"__name__": "__main__"})
     assert routes == {"fused"}
     tiny.model(kind).load_state_dict(torch.load("out/2epoch.pth"))

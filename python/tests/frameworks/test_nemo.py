@@ -166,7 +166,7 @@ def test_the_manual(tmp_path, monkeypatch, routes):
     model = tiny.model("tdt", fuse=True)
     model.save_to("model.nemo")
     batches = torch.utils.data.DataLoader([tiny.batch(0), tiny.batch(1)], batch_size=None)
-    names = run_page("docs/nemo.md", train_loader=batches, validation_loader=batches)
+    names = run_page("docs/frameworks/nemo.md", train_loader=batches, validation_loader=batches)
     patched = names["model"]
     assert routes == {"fused"}
     assert not patched.joint.enc.weight.equal(model.joint.enc.weight)

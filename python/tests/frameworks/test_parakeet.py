@@ -38,7 +38,7 @@ def run(monkeypatch, capsys):
 
 
 def lines(start):
-    blocks = snippets("docs/parakeet.md", "sh")
+    blocks = snippets("docs/guides/parakeet.md", "sh")
     return [
         line for block in blocks for line in block.replace("\\\n", "").splitlines() if line.startswith(start)
     ]

@@ -121,7 +121,7 @@ def test_bad_input():
 def test_the_manual(routes):
     from hyperpyyaml import load_hyperpyyaml
 
-    stand_in, fused = snippets("docs/speechbrain.md", "yaml")
+    stand_in, fused = snippets("docs/frameworks/speechbrain.md", "yaml")
     recipe = """
 blank_index: 0
 Tjoint: !new:speechbrain.nnet.transducer.transducer_joint.Transducer_joint
@@ -131,7 +131,7 @@ transducer_lin: !new:speechbrain.nnet.linear.Linear {input_size: 6, n_neurons: 7
     brain = speechbrain.Brain(hparams["modules"], hparams=hparams, run_opts={"device": "cpu"})
     x, h, tokens, wav_lens, token_lens = Recipe().inputs(0)
     names = dict(self=brain, x=x, h=h, tokens=tokens, wav_lens=wav_lens, token_lens=token_lens)
-    for block in snippets("docs/speechbrain.md", "python"):
+    for block in snippets("docs/frameworks/speechbrain.md", "python"):
         exec(block, names)
 
     logits = hparams["transducer_lin"](hparams["Tjoint"](x.unsqueeze(2), h.unsqueeze(1)))

@@ -359,12 +359,12 @@ def test_the_manual(tmp_path, monkeypatch, routes):
     # from_pretrained prefers a folder of the model's name.
     monkeypatch.chdir(tmp_path)
     tiny.save_with_processor("nvidia/parakeet-tdt-0.6b-v3")
-    names = run_page("docs/transformers.md")
+    names = run_page("docs/frameworks/transformers.md")
     assert names["loss"].isfinite() and names["logits"].ndim == 4 and routes == {"fused"}
 
     (opening,) = (block for block in snippets("README.md", "python") if "gornnt.patch" in block)
     exec(opening, names := {})
     assert names["model"](**tiny.batch()).logits is None
 
-    names = run_page("docs/patch.md", model=tiny.model())
+    names = run_page("docs/frameworks/patch.md", model=tiny.model())
     assert type(names["model"]) is transformers.ParakeetForTDT

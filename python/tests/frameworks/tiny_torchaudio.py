@@ -1,4 +1,4 @@
-"""The tiny random model of docs/torchaudio.md, and its batches."""
+"""The tiny random model of docs/frameworks/torchaudio.md, and its batches."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ torchaudio = module("torchaudio")
 def page():
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        return run_page("docs/torchaudio.md")
+        return run_page("docs/frameworks/torchaudio.md")
 
 
 def model(change=lambda rnnt: rnnt):
