@@ -10,12 +10,12 @@ if _find_spec("torch") is None:
 
 from . import k2
 from ._decoding import Alignment, Posteriors, align, joint_align, joint_posteriors, posteriors
+from ._frameworks.patch import patch, unpatch
 from ._losses import Report, joint_rnnt_loss, lattice_loss, multiblank_loss, rnnt_loss, tdt_loss
 from ._modules import JointRNNTLoss, MultiblankLoss, RNNTLoss, TDTLoss
-from ._patch import patch, unpatch
-from ._tiled import tiled_rnnt_loss
+from ._tiling.loss import tiled_rnnt_loss
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Alignment",

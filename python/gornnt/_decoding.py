@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from . import _dispatch, _operators
-from ._forms import JOINER, LOGITS, Form, Indices, check_tensors
+from ._binding.forms import JOINER, LOGITS, Form, Indices, check_tensors
+from ._ops import dispatch, operators
 from ._options import Options, optional_list
 
 
@@ -32,7 +32,7 @@ def _decode(
     o: Options,
 ) -> Sequence[Tensor]:
     check_tensors(form, inputs, indices)
-    return _dispatch.call_operator(operator, form, [t.detach() for t in inputs], indices, o)
+    return dispatch.call_operator(operator, form, [t.detach() for t in inputs], indices, o)
 
 
 def align(
@@ -66,7 +66,7 @@ def align(
         sigma=sigma,
     )
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    frames, scores = _decode(_operators.align, LOGITS, [logits], indices, options)
+    frames, scores = _decode(operators.align, LOGITS, [logits], indices, options)
     return Alignment(frames.long(), scores)
 
 
@@ -101,7 +101,7 @@ def posteriors(
         sigma=sigma,
     )
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    return Posteriors(*_decode(_operators.posteriors, LOGITS, [logits], indices, options))
+    return Posteriors(*_decode(operators.posteriors, LOGITS, [logits], indices, options))
 
 
 def joint_align(
@@ -143,9 +143,9 @@ def joint_align(
         memory_budget=memory_budget or 0,
         negative_slope=negative_slope,
     )
-    inputs = _dispatch.joiner_inputs(encoder_out, predictor_out, weight, bias)
+    inputs = dispatch.joiner_inputs(encoder_out, predictor_out, weight, bias)
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    frames, scores = _decode(_operators.joint_align, JOINER, inputs, indices, options)
+    frames, scores = _decode(operators.joint_align, JOINER, inputs, indices, options)
     return Alignment(frames.long(), scores)
 
 
@@ -191,6 +191,6 @@ def joint_posteriors(
         memory_budget=memory_budget or 0,
         negative_slope=negative_slope,
     )
-    inputs = _dispatch.joiner_inputs(encoder_out, predictor_out, weight, bias)
+    inputs = dispatch.joiner_inputs(encoder_out, predictor_out, weight, bias)
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    return Posteriors(*_decode(_operators.joint_posteriors, JOINER, inputs, indices, options))
+    return Posteriors(*_decode(operators.joint_posteriors, JOINER, inputs, indices, options))

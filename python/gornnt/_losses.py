@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple, overload
 
 from torch import Tensor
 
-from . import _dispatch, _script
-from ._forms import JOINER, LOGITS, SCORES
+from ._binding.forms import JOINER, LOGITS, SCORES
+from ._ops import dispatch, script
 from ._options import Options, optional_list, required_list
 
 
@@ -87,10 +87,10 @@ def rnnt_loss(
         hat=hat,
     )
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    return _dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
+    return dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
 
 
-rnnt_loss.__prepare_scriptable__ = lambda: _script.rnnt_loss  # type: ignore[attr-defined]
+rnnt_loss.__prepare_scriptable__ = lambda: script.rnnt_loss  # type: ignore[attr-defined]
 
 
 def tdt_loss(
@@ -141,7 +141,7 @@ def tdt_loss(
         omega=omega,
     )
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    return _dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
+    return dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
 
 
 def multiblank_loss(
@@ -187,7 +187,7 @@ def multiblank_loss(
         sigma=sigma,
     )
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    return _dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
+    return dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
 
 
 def lattice_loss(
@@ -222,7 +222,7 @@ def lattice_loss(
         rnnt_type=rnnt_type,
     )
     indices = None, logit_lengths, target_lengths, windows, None
-    return _dispatch.loss(SCORES, (blank_scores, label_scores), indices, options)[0]
+    return dispatch.loss(SCORES, (blank_scores, label_scores), indices, options)[0]
 
 
 @overload
@@ -307,7 +307,7 @@ def joint_rnnt_loss(  # type: ignore[misc]
         memory_budget=memory_budget or 0,
         negative_slope=negative_slope,
     )
-    inputs = _dispatch.joiner_inputs(encoder_out, predictor_out, weight, bias)
+    inputs = dispatch.joiner_inputs(encoder_out, predictor_out, weight, bias)
     indices = targets, logit_lengths, target_lengths, windows, ranges
-    loss, report = _dispatch.loss(JOINER, inputs, indices, options, return_report)
+    loss, report = dispatch.loss(JOINER, inputs, indices, options, return_report)
     return (loss, Report(*report)) if return_report else loss

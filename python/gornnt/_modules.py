@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ._layers import layer_loss
+from ._layer.loss import layer_loss
 from ._losses import joint_rnnt_loss, multiblank_loss, rnnt_loss, tdt_loss
 
 _REQUIRED = inspect.Parameter.empty

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 from batches import ROOT, assert_same, batch, joiner, step
-from gornnt import _abi, _native, _script
+from gornnt._binding import abi, native
+from gornnt._ops import script
 from gornnt._options import CHOICES
 
-STRUCTS = _abi.Tensor, _abi.Problem, _abi.Workspace, _abi.Gradients
+STRUCTS = abi.Tensor, abi.Problem, abi.Workspace, abi.Gradients
 C_TYPES = {
     ctypes.c_int32: "int32_t",
     ctypes.c_int64: "int64_t",
@@ -22,7 +23,7 @@ C_TYPES = {
     ctypes.c_void_p: "void *",
     ctypes.POINTER(ctypes.c_int64): "const int64_t *",
     ctypes.c_int64 * 4: "int64_t *",
-    _abi.Tensor: "rnnt_tensor",
+    abi.Tensor: "rnnt_tensor",
 }
 
 
@@ -36,7 +37,7 @@ def test_structs_and_numbers_are_the_headers():
             claims.append(f"_Generic((({name} *)0)->{field}, {C_TYPES[kind]}: 1, default: 0)")
     for choices in CHOICES.values():
         claims += [f"RNNT_{choice.upper()} == {i}" for i, choice in enumerate(choices)]
-    numbers = {name: n for name, n in vars(_abi).items() if re.fullmatch("[A-Z].*", name) and type(n) is int}
+    numbers = {name: n for name, n in vars(abi).items() if re.fullmatch("[A-Z].*", name) and type(n) is int}
     claims += [f"RNNT_{name} == {n}" for name, n in numbers.items()]
     source = '#include "rnnt.h"\n' + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims)
     command = ["cc", "-fsyntax-only", "-I", ROOT / "capi", "-x", "c", "-"]
@@ -45,14 +46,14 @@ def test_structs_and_numbers_are_the_headers():
 
 
 def test_the_packed_formats_are_the_structs():
-    for rank, packer in enumerate(_abi.TENSOR_FORMATS):
+    for rank, packer in enumerate(abi.TENSOR_FORMATS):
         shape = (5, 6, 7, 8)[:rank]
-        assert packer.pack(2**40, 3, rank, *shape) == bytes(_abi.Tensor(2**40, 3, rank, shape))
-    assert _abi.WORKSPACE_FORMAT.pack(1, 2, 3, 4) == bytes(_abi.Workspace(1, 2, 3, 4))
+        assert packer.pack(2**40, 3, rank, *shape) == bytes(abi.Tensor(2**40, 3, rank, shape))
+    assert abi.WORKSPACE_FORMAT.pack(1, 2, 3, 4) == bytes(abi.Workspace(1, 2, 3, 4))
 
 
 def test_torchscripts_function_has_every_argument():
-    ours, scripted = (inspect.signature(f).parameters.values() for f in (gornnt.rnnt_loss, _script.rnnt_loss))
+    ours, scripted = (inspect.signature(f).parameters.values() for f in (gornnt.rnnt_loss, script.rnnt_loss))
     assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in scripted]
 
 
@@ -63,8 +64,8 @@ def test_torchscripts_function_has_every_argument():
 )
 def test_a_step_enters_the_library_twice(monkeypatch, device, loss, make, options):
     step(loss, make(device), **options)
-    entered, call = [], _native.call
-    monkeypatch.setattr(_native, "call", lambda name, *rest: entered.append(name) or call(name, *rest))
+    entered, call = [], native.call
+    monkeypatch.setattr(native, "call", lambda name, *rest: entered.append(name) or call(name, *rest))
     step(loss, make(device), **options)
     assert entered == ["rnnt_forward", "rnnt_backward"]
 

@@ -6,8 +6,8 @@ import gornnt
 import pytest
 import torch
 from batches import assert_same, batch, joiner, step
-from gornnt import _native, _steps
-from gornnt._forms import JOINER, LOGITS
+from gornnt._binding import native, steps
+from gornnt._binding.forms import JOINER, LOGITS
 from gornnt._options import Options
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -52,9 +52,9 @@ def test_the_states_formula_is_the_librarys(form, make):
         for o in (Options(), Options(durations=[0, 1, 2]), Options(big_blank_durations=[2])):
             *inputs, targets, frames, labels = make(dtype=dtype, extra=3)
             indices = targets, frames, labels, None, None
-            problem = _native.Problem(form, inputs, indices, o)
-            size = _native.workspace_size(problem.set_inputs(inputs))[0]
-            assert size == _steps.state_bytes(form, inputs, indices, o)
+            problem = native.Problem(form, inputs, indices, o)
+            size = native.workspace_size(problem.set_inputs(inputs))[0]
+            assert size == steps.state_bytes(form, inputs, indices, o)
 
 
 @pytest.mark.parametrize(

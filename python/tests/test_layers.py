@@ -7,7 +7,7 @@ import gornnt
 import pytest
 import torch
 from batches import ACTIVATIONS, assert_same, error, joiner, run_python, stored_loss
-from gornnt import _affine
+from gornnt._layer import affine
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -156,7 +156,7 @@ def test_an_affine_layer_is_fused_and_trains_as_it_does_unfused(device, name):
 @pytest.mark.parametrize("name", ["lora", "temperature", "pre-hook", "parametrized weight_norm"])
 def test_a_frozen_layer_costs_no_weight_gradient(name):
     module, arguments = wrapped(AFFINE[name]).requires_grad_(False), inputs()
-    assert not any(t.requires_grad for t in _affine.weight_and_bias(module.linear, arguments[0]))
+    assert not any(t.requires_grad for t in affine.weight_and_bias(module.linear, arguments[0]))
     got, want = (train(module, loss, arguments, 1) for loss in (nn.Module.__call__, plainly))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 

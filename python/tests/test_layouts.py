@@ -7,8 +7,8 @@ import gornnt
 import pytest
 import torch
 from batches import assert_same, batch, error, in_float64, indices, joiner, step
-from gornnt import _native, _steps
-from gornnt._forms import JOINER, LOGITS, SCORES
+from gornnt._binding import native, steps
+from gornnt._binding.forms import JOINER, LOGITS, SCORES
 from gornnt._options import Options
 from torch.nn import functional
 from torch.testing import assert_close
@@ -173,8 +173,8 @@ def test_sliced_logits_are_read_where_they_lie(device, monkeypatch, layout, view
     if layout != "padded":
         logits = pack(logits, *rest[1:]) if layout == "packed" else within(logits, ranges)
     want = step(gornnt.rnnt_loss, [leaf(logits), *rest], ranges=ranges)
-    sliced, read, call = leaf(view(logits)), [], _native.call
-    monkeypatch.setattr(_native, "call", lambda name, p, *a: read.append(p.logits.data) or call(name, p, *a))
+    sliced, read, call = leaf(view(logits)), [], native.call
+    monkeypatch.setattr(native, "call", lambda name, p, *a: read.append(p.logits.data) or call(name, p, *a))
     assert_close(step(gornnt.rnnt_loss, [sliced, *rest], ranges=ranges, inplace=inplace), want)
     assert (read == [sliced.data_ptr()] * 2) == (sliced.stride(-1) == 1)
 
@@ -322,8 +322,8 @@ def calls(device, shape):
 
 def test_the_states_formula_is_the_librarys():
     for form, inputs, index in calls("cpu", SHAPE).values():
-        size = _native.workspace_size(_native.Problem(form, inputs, index, Options()).set_inputs(inputs))[0]
-        assert size == _steps.state_bytes(form, inputs, index, Options())
+        size = native.workspace_size(native.Problem(form, inputs, index, Options()).set_inputs(inputs))[0]
+        assert size == steps.state_bytes(form, inputs, index, Options())
 
 
 class Objective(torch.nn.Module):

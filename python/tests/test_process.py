@@ -15,7 +15,7 @@ import gornnt
 import pytest
 import torch
 from batches import assert_same, batch, joiner, run_python, step
-from gornnt import _native
+from gornnt._binding import native
 
 
 def isolated(function, *arguments):
@@ -181,13 +181,13 @@ def test_too_little_address_space_names_the_limit():
 @pytest.mark.parametrize(("hip", "device_type"), [(None, 1), ("7.0", 2)])
 def test_pytorchs_build_chooses_the_driver(monkeypatch, hip, device_type):
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(_native, "_stream", lambda index: 40 + index)
-    assert _native._place(SimpleNamespace(is_cuda=True, get_device=lambda: 3)) == (device_type, 3, 43, 0)
+    monkeypatch.setattr(native, "_stream", lambda index: 40 + index)
+    assert native._place(SimpleNamespace(is_cuda=True, get_device=lambda: 3)) == (device_type, 3, 43, 0)
 
 
 def test_threads_follow_pytorch(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    assert _native._place(torch.zeros(1))[3] == 5
+    assert native._place(torch.zeros(1))[3] == 5
 
 
 def test_import_without_pytorch_says_what_to_install():

@@ -9,10 +9,10 @@ from batches import ROOT, run_python
 PRELUDE = """
 import ctypes, torch, gornnt
 from batches import batch, joiner, step
-from gornnt import _native
+from gornnt._binding import native
 driver = ctypes.CDLL({library!r})
 def on(index):
-    _native._place = lambda t: ({kind}, index, 7, 0)
+    native._place = lambda t: ({kind}, index, 7, 0)
 def count(name):
     return driver.standin_get(name.encode())
 """
@@ -53,9 +53,9 @@ for index in (1, 0, 1):
 def test_the_gpu_kernels_16_bit_joiner_is_no_worse_than_unfused(drivers):
     code = """
 from test_joiner import test_16_bits_are_no_worse_than_unfused as check
-place, fused = _native._place, gornnt.joint_rnnt_loss
+place, fused = native._place, gornnt.joint_rnnt_loss
 def on_stand_in(loss, arguments, **options):
-    on(0) if loss is fused else setattr(_native, "_place", place)
+    on(0) if loss is fused else setattr(native, "_place", place)
     return step(loss, arguments, **options)
 check.__globals__["step"] = on_stand_in
 torch.manual_seed(0)

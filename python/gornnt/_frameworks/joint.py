@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from .._layers import layer_loss, warn_of_tiling
-from .._tiled import tiled_rnnt_loss
-from .._tiles import Joiner
+from .._layer.loss import layer_loss, warn_of_tiling
+from .._tiling.loss import tiled_rnnt_loss
+from .._tiling.tiles import Joiner
 from .support import Inputs, shadowed
 
 # By exact class, since a subclass may compute something else.

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _dispatch
+from .._ops import dispatch
 from .._options import Options, check_choices
 from . import _lattice, _logits, _simple
 
@@ -88,7 +88,7 @@ def _check_px_py(names: tuple[str, str], px: Tensor, py: Tensor, boundary: Tenso
 def _options(
     blank: int, vocab: int, rnnt_type: str, delay_penalty: float, reduction: Any, **others: Any
 ) -> Options:
-    _dispatch.refuse_func_transforms()
+    dispatch.refuse_func_transforms()
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction is {reduction!r}, but should be one of none, sum, mean")
     _check_number("termination_symbol", blank, int)
@@ -216,7 +216,7 @@ def rnnt_loss_smoothed(
     o = _options(termination_symbol, am.shape[2], rnnt_type, delay_penalty, reduction)
     with_gradient = torch.is_grad_enabled() and (lm.requires_grad or am.requires_grad)
     settings = o.blank, lm_only_scale, am_only_scale, rnnt_type, o.delay_penalty, validate, with_gradient
-    if _dispatch.is_direct(lm, am, symbols, boundary):
+    if dispatch.is_direct(lm, am, symbols, boundary):
         costs, px_grad, py_grad, *_ = _simple.apply(lm, am, symbols, boundary, _simple.Settings(*settings))
     else:
         costs, px_grad, py_grad, *_ = _simple.operator(lm, am, symbols, boundary, *settings)
@@ -238,7 +238,7 @@ def get_rnnt_prune_ranges(
     if s_range < 1:
         raise ValueError(f"s_range is {s_range}, but must be at least 1")
     width = min(s_range, py_grad.shape[1])
-    if _dispatch.is_direct(px_grad, py_grad, boundary):
+    if dispatch.is_direct(px_grad, py_grad, boundary):
         return _lattice.prune_ranges(px_grad, py_grad, boundary, width, validate, direct=True)
     ranges: Tensor = _lattice.prune_ranges_operator(
         px_grad.detach(), py_grad.detach(), boundary, width, validate
@@ -259,7 +259,7 @@ def do_rnnt_pruning(
     _check("am", am, _FLOATS, "B", "T", "C")
     _check("lm", lm, _FLOATS, am.shape[0], "S+1", "C")
     _check("ranges", ranges, _INTEGERS, am.shape[0], am.shape[1], "s_range")
-    if _dispatch.is_direct(lm, ranges):
+    if dispatch.is_direct(lm, ranges):
         rows = _logits.lm_rows(lm, ranges, validate)
     else:
         rows = _logits.lm_rows_operator(lm.detach(), ranges, validate)
@@ -283,7 +283,7 @@ def mutual_information_recursion(
         return_grad: Return ``(totals, (px_grad, py_grad))``, with the gradients of each total.
     """
     _check_px_py(("px", "py"), px, py, boundary)
-    _dispatch.refuse_func_transforms()
+    dispatch.refuse_func_transforms()
     totals, px_grad, py_grad = _lattice.recursion(px, py, boundary, validate)
     totals = totals.clone()  # the caller's to change in place
     return (totals, (px_grad, py_grad)) if return_grad else totals

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _native
+from .._binding import native
 
 BAD_FRAME_COUNT = -2
 """Makes the core give an utterance a NaN cost and zero gradient, even after a frame is added."""
@@ -54,7 +54,7 @@ def may_wait(t: Tensor, validate: bool) -> bool:
 
 def on_device(t: Tensor, device: torch.device) -> Tensor:
     if t.device != device:
-        t = _native.to_device(t, device)
+        t = native.to_device(t, device)
     return t if t.dtype == torch.int64 else t.long()
 
 
@@ -87,7 +87,7 @@ def read(
         return _check(None, [[0, 0, shape[2], shape[1]]] * shape[0], *arguments)
     if not may_wait(boundary, validate):
         return _check(boundary, None, *arguments)
-    key = arguments, _native.stream(boundary)
+    key = arguments, native.stream(boundary)
     known: tuple[object, Boundary] | None = _last_read.get(boundary) if recall else None
     if known is None or known[0] != key:
         known = key, _check(boundary, boundary.tolist(), *arguments)

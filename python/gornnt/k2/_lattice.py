@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _operators, _steps
-from .._forms import SCORES
-from .._native import Problem
+from .._binding import steps
+from .._binding.forms import SCORES
+from .._binding.native import Problem
+from .._ops import operators
 from .._options import Options
 from . import _boundary
 from ._boundary import Boundary
@@ -29,8 +30,8 @@ def _solve(o: Options, frames: Tensor, labels: Tensor, *arcs: Tensor) -> Tensor:
     """`arcs` is the two scores, then the two occupancies that this writes."""
     scores = arcs[:2]
     problem = Problem(SCORES, scores, (None, frames, labels, None, None), o)
-    costs, state = _steps.forward(problem, scores)
-    _steps.backward_into(problem, scores, state, torch.full_like(costs, -1), arcs[2:])
+    costs, state = steps.forward(problem, scores)
+    steps.backward_into(problem, scores, state, torch.full_like(costs, -1), arcs[2:])
     return costs
 
 
@@ -57,7 +58,7 @@ def _recursion(px: Tensor, py: Tensor, boundary: Tensor | None, validate: bool) 
     last = b.frames if b.starts is None else b.frames + b.starts[0]
     is_last = (torch.arange(frames + 1, device=px.device) == last[:, None])[..., None]
 
-    blank, label = (_steps.empty_costs([px], (batch, frames + 1, n)) for n in (labels + 1, labels))
+    blank, label = (steps.empty_costs([px], (batch, frames + 1, n)) for n in (labels + 1, labels))
     blank[:, :frames], label[:, :px_frames] = py.mT, px.mT
     blank.masked_fill_(is_last, 0)
     if px_frames == frames:
@@ -69,7 +70,7 @@ def _recursion(px: Tensor, py: Tensor, boundary: Tensor | None, validate: bool) 
 
 
 def _fake_recursion(px: Tensor, py: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(_steps.empty_costs([px], shape) for shape in (px.shape[:1], px.shape, py.shape))
+    return tuple(steps.empty_costs([px], shape) for shape in (px.shape[:1], px.shape, py.shape))
 
 
 class _Final(torch.autograd.Function):
@@ -79,7 +80,7 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
-        _operators.refuse_second_derivative()
+        operators.refuse_second_derivative()
 
 
 def final(grads: Sequence[Tensor], output: Tensor) -> Sequence[Tensor]:
@@ -98,7 +99,7 @@ def _differentiate_recursion(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tens
     return *final([x * upstream[:, None, None] for x in occupancies], totals), None, None
 
 
-recursion = _operators.define(
+recursion = operators.define(
     "k2_recursion",
     "(Tensor px, Tensor py, Tensor? boundary, bool validate) -> (Tensor, Tensor, Tensor)",
     _recursion,
@@ -137,7 +138,7 @@ def prune_ranges(
     occupancies = [py_grad.mT, px_grad.mT.narrow(1, 0, frames)]
     if py_grad.itemsize < 4:
         occupancies = [t.float() for t in occupancies]
-    ranges = _steps.prune_ranges(
+    ranges = steps.prune_ranges(
         Problem(SCORES, occupancies, (None, *ends, None, None), o), occupancies, width
     )
     if direct:
@@ -145,7 +146,7 @@ def prune_ranges(
     return ranges
 
 
-prune_ranges_operator = _operators.define(
+prune_ranges_operator = operators.define(
     "k2_prune_ranges",
     "(Tensor px_grad, Tensor py_grad, Tensor? boundary, SymInt width, bool validate) -> Tensor",
     prune_ranges,

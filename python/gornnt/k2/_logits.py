@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _dispatch, _operators, _steps
-from .._forms import LOGITS
-from .._native import Problem
+from .._binding import steps
+from .._binding.forms import LOGITS
+from .._binding.native import Problem
+from .._ops import dispatch, operators
 from .._options import Options
 from . import _boundary, _lattice
 from ._boundary import Boundary
@@ -36,12 +37,12 @@ def _read(
 def loss(
     logits: Tensor, symbols: Tensor, ranges: Tensor | None, boundary: Tensor | None, o: Options
 ) -> Tensor:
-    if _dispatch.is_direct(logits, ranges, boundary) and not _dispatch.may_be_checkpointed():
+    if dispatch.is_direct(logits, ranges, boundary) and not dispatch.may_be_checkpointed():
         in_recipe = ranges is not None and _lattice.known_columns.get(ranges) is not None
         b = _read(logits, symbols, boundary, o, recall=in_recipe)
         if b.starts is None:
             with _in_k2s_words():
-                return _dispatch.loss(LOGITS, (logits,), (symbols, b.frames, b.labels, None, ranges), o)[0]
+                return dispatch.loss(LOGITS, (logits,), (symbols, b.frames, b.labels, None, ranges), o)[0]
     costs = _operator(
         logits, symbols, ranges, boundary, o.blank, o.rnnt_type, o.delay_penalty, o.hat, o.validate
     )[0]
@@ -90,20 +91,20 @@ class _Moved:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = _Moved(*arguments)
     with _in_k2s_words():
-        costs, state = _steps.forward(call.problem, call.inputs, zero_state=True)
+        costs, state = steps.forward(call.problem, call.inputs, zero_state=True)
     return _boundary.add_missed_penalty(costs, call.boundary, call.problem.options.delay_penalty), state
 
 
 def _fake_forward(
     logits: Tensor, symbols: Tensor, ranges: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    size = _steps.state_bytes(LOGITS, [logits], (symbols, None, None, None, ranges), _options(rest[1:]))
-    return _steps.empty_costs([logits], logits.shape[:1]), logits.new_empty(size, dtype=torch.uint8)
+    size = steps.state_bytes(LOGITS, [logits], (symbols, None, None, None, ranges), _options(rest[1:]))
+    return steps.empty_costs([logits], logits.shape[:1]), logits.new_empty(size, dtype=torch.uint8)
 
 
 def _backward(upstream: Tensor, state: Tensor, *arguments: Any) -> Tensor:
     call = _Moved(*arguments)
-    (grad,) = _steps.backward(call.problem, call.inputs, state, upstream, (True,))
+    (grad,) = steps.backward(call.problem, call.inputs, state, upstream, (True,))
     assert grad is not None
     return call.move_back(grad)
 
@@ -123,23 +124,23 @@ _ARGUMENTS = (
     "Tensor logits, Tensor symbols, Tensor? ranges, Tensor? boundary, int blank, str rnnt_type, "
     "float delay_penalty, bool hat, bool validate"
 )
-_operator = _operators.define(
+_operator = operators.define(
     "k2_loss", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _fake_forward, host=True
 )
-_backward_operator = _operators.define(
+_backward_operator = operators.define(
     "k2_loss_backward",
     f"(Tensor upstream, Tensor state, {_ARGUMENTS}) -> Tensor",
     _backward,
-    lambda upstream, state, logits, *_: _steps.empty_gradient(logits),
+    lambda upstream, state, logits, *_: steps.empty_gradient(logits),
     host=True,
 )
 torch.library.register_autograd("gornnt::k2_loss", _differentiate, setup_context=_save)
-torch.library.register_autograd("gornnt::k2_loss_backward", _operators.refuse_second_derivative)
+torch.library.register_autograd("gornnt::k2_loss_backward", operators.refuse_second_derivative)
 
 
 def _occupancies(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = _Moved(*arguments)
-    blank, label = _steps.posteriors(call.problem, call.inputs)
+    blank, label = steps.posteriors(call.problem, call.inputs)
     if starts := call.boundary.starts:
         blank, label = (_boundary.shift(x, -starts[0], -starts[1], 0) for x in (blank, label))
     px = _lattice.as_px(label[..., :-1], call.problem.options.rnnt_type == "regular")
@@ -149,11 +150,11 @@ def _occupancies(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _fake_occupancies(logits: Tensor, symbols: Tensor, ranges: Any, *rest: Any) -> tuple[Tensor, Tensor]:
     (batch, labels), frames = symbols.shape, logits.shape[1]
     px_frames = frames + 1 if _options(rest[1:]).rnnt_type == "regular" else frames
-    px = _steps.empty_costs([logits], (batch, labels, px_frames))
+    px = steps.empty_costs([logits], (batch, labels, px_frames))
     return px, px.new_empty(batch, labels + 1, frames)
 
 
-_occupancies_operator = _operators.define(
+_occupancies_operator = operators.define(
     "k2_occupancies", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _occupancies, _fake_occupancies, host=True
 )
 
@@ -182,7 +183,7 @@ def lm_rows(lm: Tensor, ranges: Tensor, validate: bool) -> Tensor:
     return (rows + torch.arange(0, batch * columns, columns, device=lm.device).view(-1, 1, 1)).contiguous()
 
 
-lm_rows_operator = _operators.define(
+lm_rows_operator = operators.define(
     "k2_lm_rows",
     "(Tensor lm, Tensor ranges, bool validate) -> Tensor",
     lm_rows,

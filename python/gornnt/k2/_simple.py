@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _operators
+from .._ops import operators
 from .._options import Options
 from . import _boundary, _lattice
 from ._boundary import Boundary
@@ -268,7 +268,7 @@ class _Loss(torch.autograd.Function):
 
 apply: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, _Loss).apply
 
-operator = _operators.define(
+operator = operators.define(
     "k2_simple_loss",
     "(Tensor lm, Tensor am, Tensor symbols, Tensor? boundary, int blank, float lm_only_scale, "
     "float am_only_scale, str rnnt_type, float delay_penalty, bool validate, bool with_gradient) -> Tensor[]",

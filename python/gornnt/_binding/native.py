@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _abi
-from ._forms import FORMS, INDEX_NAMES, LOGITS, Form, Indices
-from ._library import call as call
-from ._options import Options, draws_omega
+from .._options import Options, draws_omega
+from . import abi
+from .forms import FORMS, INDEX_NAMES, LOGITS, Form, Indices
+from .library import call as call
 
 _DTYPES = {
-    torch.float32: _abi.F32,
-    torch.float16: _abi.F16,
-    torch.bfloat16: _abi.BF16,
-    torch.float64: _abi.F64,
-    torch.int32: _abi.I32,
-    torch.int64: _abi.I64,
+    torch.float32: abi.F32,
+    torch.float16: abi.F16,
+    torch.bfloat16: abi.BF16,
+    torch.float64: abi.F64,
+    torch.int32: abi.I32,
+    torch.int64: abi.I64,
 }
 _MAX_CACHED_SHAPES = 1024
 
@@ -26,13 +26,13 @@ def _offsets(struct: type[ctypes.Structure], names: Sequence[str]) -> list[int]:
     return [getattr(struct, name).offset for name in names]
 
 
-_INPUT_OFFSETS = {form: _offsets(_abi.Problem, form.names) for form in FORMS}
-_GRADIENT_OFFSETS = {form: _offsets(_abi.Gradients, form.names) for form in FORMS}
-_INDEX_OFFSETS = _offsets(_abi.Problem, INDEX_NAMES)
-_REPORT_OFFSETS = _offsets(_abi.Problem, ("report_cells", "report_computed", "report_error_bound"))
-_NO_GRADIENTS = bytes(_abi.Gradients(size=ctypes.sizeof(_abi.Gradients)))
+_INPUT_OFFSETS = {form: _offsets(abi.Problem, form.names) for form in FORMS}
+_GRADIENT_OFFSETS = {form: _offsets(abi.Gradients, form.names) for form in FORMS}
+_INDEX_OFFSETS = _offsets(abi.Problem, INDEX_NAMES)
+_REPORT_OFFSETS = _offsets(abi.Problem, ("report_cells", "report_computed", "report_error_bound"))
+_NO_GRADIENTS = bytes(abi.Gradients(size=ctypes.sizeof(abi.Gradients)))
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
-_PACK_TENSOR = [tensor_format.pack_into for tensor_format in _abi.TENSOR_FORMATS]
+_PACK_TENSOR = [tensor_format.pack_into for tensor_format in abi.TENSOR_FORMATS]
 
 
 def _refusal(struct: ctypes.Structure, offset: int, t: Tensor) -> RuntimeError:
@@ -62,7 +62,7 @@ def readable(form: Form, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return list(map(_contiguous, inputs))
 
 
-def _set_inputs(struct: _abi.Problem, form: Form, inputs: Sequence[Tensor]) -> None:
+def _set_inputs(struct: abi.Problem, form: Form, inputs: Sequence[Tensor]) -> None:
     _set_tensors(struct, _INPUT_OFFSETS[form], inputs)
     if not inputs[0].is_contiguous():
         struct.logit_strides = inputs[0].stride()
@@ -71,24 +71,24 @@ def _set_inputs(struct: _abi.Problem, form: Form, inputs: Sequence[Tensor]) -> N
 def tensor(t: Tensor) -> bytes:
     """The rnnt_tensor of an output or an upstream gradient, whose type and rank are known to be good."""
     shape = t.shape
-    return _abi.TENSOR_FORMATS[len(shape)].pack(t.data_ptr(), _DTYPES[t.dtype], len(shape), *shape)
+    return abi.TENSOR_FORMATS[len(shape)].pack(t.data_ptr(), _DTYPES[t.dtype], len(shape), *shape)
 
 
 def gradients(form: Form, grads: Sequence[Tensor | None]) -> object:
-    struct = _abi.Gradients.from_buffer_copy(_NO_GRADIENTS)
+    struct = abi.Gradients.from_buffer_copy(_NO_GRADIENTS)
     _set_tensors(struct, _GRADIENT_OFFSETS[form], grads)
     return ctypes.byref(struct)
 
 
 def workspace(state: Tensor, scratch: Tensor | None) -> bytes:
     if scratch is None:
-        return _abi.WORKSPACE_FORMAT.pack(state.data_ptr(), state.nbytes, 0, 0)
-    return _abi.WORKSPACE_FORMAT.pack(state.data_ptr(), state.nbytes, scratch.data_ptr(), scratch.nbytes)
+        return abi.WORKSPACE_FORMAT.pack(state.data_ptr(), state.nbytes, 0, 0)
+    return abi.WORKSPACE_FORMAT.pack(state.data_ptr(), state.nbytes, scratch.data_ptr(), scratch.nbytes)
 
 
-def workspace_size(problem: _abi.Problem) -> tuple[int, int]:
+def workspace_size(problem: abi.Problem) -> tuple[int, int]:
     """The bytes of the state and of the scratch. This also checks the problem's shapes and options."""
-    sizes = _abi.Workspace()
+    sizes = abi.Workspace()
     call("rnnt_workspace_size", problem, ctypes.byref(sizes))
     return sizes.state_bytes, sizes.scratch_bytes
 
@@ -98,9 +98,9 @@ def _place(t: Tensor) -> tuple[int, int, int, int]:
     if t.is_cuda:
         index = t.get_device()
         # A ROCm build of PyTorch calls its devices cuda too.
-        return _abi.ROCM if torch.version.hip else _abi.CUDA, index, _stream(index), 0
+        return abi.ROCM if torch.version.hip else abi.CUDA, index, _stream(index), 0
     if t.is_cpu:
-        return _abi.CPU, 0, 0, torch.get_num_threads()
+        return abi.CPU, 0, 0, torch.get_num_threads()
     raise RuntimeError(f"the loss runs on the CPU and on NVIDIA and AMD GPUs, not on {t.device}")
 
 
@@ -145,8 +145,8 @@ class Problem:
         self.form = form
         self.options = o
         self.inplace = False  # whether backward may write over the logits
-        self.template = template = _abi.template(o)
-        self.struct = struct = _abi.Problem.from_buffer_copy(template.problem)
+        self.template = template = abi.template(o)
+        self.struct = struct = abi.Problem.from_buffer_copy(template.problem)
         self._addresses: list[int] | None = None
         self._sizes: tuple[int, int] | None = None
         first = inputs[0]
@@ -165,7 +165,7 @@ class Problem:
         ]
         _set_tensors(struct, _INDEX_OFFSETS, self.indices)
 
-    def set_inputs(self, inputs: Sequence[Tensor]) -> _abi.Problem:
+    def set_inputs(self, inputs: Sequence[Tensor]) -> abi.Problem:
         """The caller keeps them alive through the call. They are from :func:`readable`."""
         _set_inputs(self.struct, self.form, inputs)
         if inputs[0].is_contiguous():
@@ -175,17 +175,17 @@ class Problem:
     def set_report(self, report: Sequence[Tensor]) -> None:
         _set_tensors(self.struct, _REPORT_OFFSETS, report)
 
-    def for_backward(self, inputs: Sequence[Tensor]) -> _abi.Problem:
+    def for_backward(self, inputs: Sequence[Tensor]) -> abi.Problem:
         """Forward's struct, or a copy if the stream is another or the inputs may have moved."""
         struct, stream = self.struct, _place(inputs[0])[2]
         moved = self._addresses != list(map(_address, inputs)) or not inputs[0].is_contiguous()
         if moved or stream != (struct.stream or 0):
-            struct = _abi.Problem.from_buffer_copy(struct)  # threads may run backward at once
+            struct = abi.Problem.from_buffer_copy(struct)  # threads may run backward at once
             struct.logit_strides, struct.stream = (), stream
             _set_inputs(struct, self.form, inputs)
         return struct
 
-    def workspace_size(self, struct: _abi.Problem, inputs: Sequence[Tensor]) -> tuple[int, int]:
+    def workspace_size(self, struct: abi.Problem, inputs: Sequence[Tensor]) -> tuple[int, int]:
         """As the function of this name, but it enters the library only for shapes that are new."""
         if self._sizes is None:
             known = self.template.workspace_sizes

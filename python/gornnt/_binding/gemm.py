@@ -2,16 +2,16 @@
 
 import warnings
 
-from . import _abi
-from ._library import call
+from . import abi
+from .library import call
 
 _warned = False
 
 
-def check(problem: _abi.Problem) -> None:
+def check(problem: abi.Problem) -> None:
     """Follows each of a joiner's steps, since a BLAS may lack the GEMMs of just one type or shape."""
     global _warned
-    if _warned or problem.device_type == _abi.CPU:
+    if _warned or problem.device_type == abi.CPU:
         return
     try:
         call("rnnt_check_gemm", problem)

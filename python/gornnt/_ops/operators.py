@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from . import _native, _steps
-from ._forms import INDEX_NAMES, JOINER, LOGITS, RANGES, SCORES, Form, Indices, check_ranks
-from ._options import SCHEMA, Options, draws_omega
+from .._binding import native, steps
+from .._binding.forms import INDEX_NAMES, JOINER, LOGITS, RANGES, SCORES, Form, Indices, check_ranks
+from .._options import SCHEMA, Options, draws_omega
 
 _LAST = 5 + len(Options._fields)  # the place of the ranges in the rest
 
@@ -40,8 +40,8 @@ def _options(rest: Sequence[Any]) -> Options:
     return Options(*values)
 
 
-def _problem(form: Form, inputs: Sequence[Tensor], rest: Sequence[Any]) -> _native.Problem:
-    problem = _native.Problem(form, inputs, _indices(rest), _options(rest))
+def _problem(form: Form, inputs: Sequence[Tensor], rest: Sequence[Any]) -> native.Problem:
+    problem = native.Problem(form, inputs, _indices(rest), _options(rest))
     if rest[4] is not None:
         problem.struct.seed = int(rest[4])
     return problem
@@ -58,48 +58,48 @@ def _check_fake(form: Form, inputs: Sequence[Tensor], rest: Sequence[Any]) -> No
 
 
 def _forward(form: Form, reports: bool, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    problem, report = _problem(form, inputs, rest), _steps.empty_report(inputs) if reports else ()
+    problem, report = _problem(form, inputs, rest), steps.empty_report(inputs) if reports else ()
     problem.set_report(report)
     # An operator's outputs must depend on its arguments alone, down to the unused bytes.
-    return *_steps.forward(problem, inputs, zero_state=True), *report
+    return *steps.forward(problem, inputs, zero_state=True), *report
 
 
 def _fake_forward(form: Form, reports: bool, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     _check_fake(form, inputs, rest)
     indices, o = _indices(rest), _options(rest)
-    state = inputs[0].new_empty(_steps.state_bytes(form, inputs, indices, o), dtype=torch.uint8)
-    return _steps.empty_loss(inputs, indices, o), state, *(_steps.empty_report(inputs) if reports else ())
+    state = inputs[0].new_empty(steps.state_bytes(form, inputs, indices, o), dtype=torch.uint8)
+    return steps.empty_loss(inputs, indices, o), state, *(steps.empty_report(inputs) if reports else ())
 
 
 def _backward(
     form: Form, upstream: Tensor, state: Tensor, wanted: list[bool], inputs: list[Tensor], *rest: Any
 ) -> list[Tensor]:
-    grads = _steps.backward(_problem(form, inputs, rest), inputs, state, upstream, wanted)
+    grads = steps.backward(_problem(form, inputs, rest), inputs, state, upstream, wanted)
     return [g for g in grads if g is not None]
 
 
 def _fake_backward(
     upstream: Tensor, state: Tensor, wanted: list[bool], inputs: list[Tensor], *rest: Any
 ) -> list[Tensor]:
-    return [_steps.empty_gradient(t) for t, want in zip(inputs, wanted, strict=True) if want]
+    return [steps.empty_gradient(t) for t, want in zip(inputs, wanted, strict=True) if want]
 
 
 def _align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    return _steps.align(_problem(form, inputs, rest), inputs, rest[0])
+    return steps.align(_problem(form, inputs, rest), inputs, rest[0])
 
 
 def _fake_align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
     _check_fake(form, inputs, rest)
-    return _steps.empty_alignment(inputs, rest[0])
+    return steps.empty_alignment(inputs, rest[0])
 
 
 def _posteriors(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    return _steps.posteriors(_problem(form, inputs, rest), inputs)
+    return steps.posteriors(_problem(form, inputs, rest), inputs)
 
 
 def _fake_posteriors(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
     _check_fake(form, inputs, rest)
-    return _steps.empty_posteriors(form, inputs, _indices(rest))
+    return steps.empty_posteriors(form, inputs, _indices(rest))
 
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
@@ -215,7 +215,7 @@ joint_posteriors = _define_decoder("joint_posteriors", JOINER, _posteriors, _fak
 to_device_of = define(
     "to_device_of",
     "(Tensor other, Tensor index) -> Tensor",
-    lambda other, index: _native.to_device(index, other.device).contiguous(),
+    lambda other, index: native.to_device(index, other.device).contiguous(),
     lambda other, index: other.new_empty(index.shape, dtype=index.dtype),
     host=True,
 )

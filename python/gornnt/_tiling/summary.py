@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._options import Options
+from .._options import Options
 
 LABEL, OTHERS, BLANKS = range(3)
 

@@ -12,11 +12,12 @@ from torch.nn import functional
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
-from . import _affine, _dispatch
-from ._forms import JOINER, check_ranks, check_tensors
-from ._losses import joint_rnnt_loss
-from ._options import Options, check_choices
-from ._tiled import outside_compiler, tiled_rnnt_loss
+from .._binding.forms import JOINER, check_ranks, check_tensors
+from .._losses import joint_rnnt_loss
+from .._ops import dispatch
+from .._options import Options, check_choices
+from .._tiling.loss import outside_compiler, tiled_rnnt_loss
+from . import affine
 
 _warned: weakref.WeakSet[Callable[[Tensor], Tensor]] = weakref.WeakSet()
 
@@ -33,7 +34,7 @@ def warn_of_tiling(part: Callable[..., Tensor], reason: str) -> None:
 
 
 def _has_hooks(layer: torch.nn.Module) -> bool:
-    if layer._forward_pre_hooks or layer._forward_hooks or _affine.has_backward_hooks(layer):
+    if layer._forward_pre_hooks or layer._forward_hooks or affine.has_backward_hooks(layer):
         return True
     for hooks in (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks):
         for hook in hooks.values():
@@ -92,10 +93,10 @@ def _wrapped_layer_loss(
 ) -> Any:
     check_tensors(JOINER, (encoder_out, predictor_out), indices)
     check_ranks(JOINER, (encoder_out, predictor_out))
-    _dispatch.refuse_func_transforms()
+    dispatch.refuse_func_transforms()
     try:
-        weight, bias = _affine.weight_and_bias(layer, encoder_out)
-    except _affine.NotAffine as error:
+        weight, bias = affine.weight_and_bias(layer, encoder_out)
+    except affine.NotAffine as error:
         fault = str(error)
     else:
         inputs = encoder_out.to(weight.dtype), predictor_out.to(weight.dtype), weight, bias

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
 
-from ._frameworks import espnet, nemo, transformers
-from ._frameworks.support import Framework, Settings, unsupported
+from . import espnet, nemo, transformers
+from .support import Framework, Settings, unsupported
 
 Model = TypeVar("Model", bound=Module)
 

@@ -7,7 +7,7 @@ import struct
 from ctypes import c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from ._options import CHOICES, Options, check_choices, needs_seed
+from .._options import CHOICES, Options, check_choices, needs_seed
 
 CPU, CUDA, ROCM = range(3)
 OUT_OF_MEMORY, INTERRUPTED = 3, 6

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from . import _dispatch, _summary
-from ._forms import Indices
-from ._summary import Vocabulary
+from .._binding.forms import Indices
+from .._ops import dispatch
+from . import summary
+from .summary import Vocabulary
 
 Joiner = Callable[[Tensor, Tensor], Tensor]
 
@@ -21,7 +22,7 @@ _FIRST_TILE = 23
 
 def _without_cast_cache(like: Tensor) -> AbstractContextManager[Any]:
     """With autocast's cache, the tiles' gradients of a weight would be summed in 16 bits."""
-    dtype = _dispatch.autocast_dtype(like)
+    dtype = dispatch.autocast_dtype(like)
     return nullcontext() if dtype is None else torch.autocast(like.device.type, dtype, cache_enabled=False)
 
 
@@ -136,7 +137,7 @@ class _Attach(torch.autograd.Function):
             )
         (logits,), tile, g = ctx.saved_tensors, ctx.tile, ctx.gradient
         labels = g.labels[g.cells.columns(tile)]
-        grad = _summary.expand_gradient(g.summaries[tile], logits, labels, g.vocabulary, g.clamp)
+        grad = summary.expand_gradient(g.summaries[tile], logits, labels, g.vocabulary, g.clamp)
         return grad.mul_(upstream[g.cells.utterances(tile), None]).to(logits.dtype), None, None
 
 

@@ -16,12 +16,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import _dispatch, _native, _operators, _summary
-from ._forms import JOINER, LOGITS, RANGES, TARGETS, WINDOWS, Indices, cell_shape, check_ranks, check_tensors
-from ._losses import Report
-from ._options import Options, optional_list
-from ._summary import Vocabulary
-from ._tiles import Cells, Gradient, Joiner, Tiles
+from .._binding import native
+from .._binding.forms import (
+    JOINER,
+    LOGITS,
+    RANGES,
+    TARGETS,
+    WINDOWS,
+    Indices,
+    cell_shape,
+    check_ranks,
+    check_tensors,
+)
+from .._losses import Report
+from .._ops import dispatch, operators
+from .._options import Options, optional_list
+from . import summary
+from .summary import Vocabulary
+from .tiles import Cells, Gradient, Joiner, Tiles
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -39,7 +51,7 @@ def _check_problem(shape: Sequence[int], like: Tensor, indices: Indices, o: Opti
     if (ranges := indices[RANGES]) is not None:
         shape = *shape[:2], ranges.shape[2] if ranges.dim() == 3 else 1, shape[3]
     logits = like.new_empty((), dtype=torch.float32).expand(shape)
-    _native.workspace_size(_native.Problem(LOGITS, [logits], indices, o).set_inputs([logits]))
+    native.workspace_size(native.Problem(LOGITS, [logits], indices, o).set_inputs([logits]))
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -51,7 +63,7 @@ def _check_arguments(encoder_out: Tensor, predictor_out: Tensor, indices: Indice
     inputs = encoder_out, predictor_out
     check_tensors(JOINER, inputs, indices)
     check_ranks(JOINER, inputs)
-    _dispatch.refuse_func_transforms()
+    dispatch.refuse_func_transforms()
     for name, t in zip(JOINER.names, inputs, strict=False):
         if not t.is_floating_point():
             raise RuntimeError(f"{name} has type {t.dtype}, but must be floating-point")
@@ -60,7 +72,7 @@ def _check_arguments(encoder_out: Tensor, predictor_out: Tensor, indices: Indice
             f"predictor_out has batch size {len(predictor_out)} on {predictor_out.device}, but encoder_out "
             f"has {len(encoder_out)} on {encoder_out.device}"
         )
-    if _dispatch.jit_is_tracing() or (encoder_out.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if dispatch.jit_is_tracing() or (encoder_out.is_cuda and torch.cuda.is_current_stream_capturing()):
         raise RuntimeError("the tiled loss cannot be captured in a graph: its tiles depend on the lengths")
     # V is not known until the joiner has run, so any blank passes for now.
     _check_problem(
@@ -84,13 +96,13 @@ def _summarise(tiles: Tiles, indices: Indices, o: Options) -> tuple[Tensor, Tens
             g.vocabulary = Vocabulary.of(tiles.width, o)
             bad = cells.bad_labels(g.vocabulary, o.validate)
             g.labels = cells.targets.masked_fill(bad | ~cells.has_label, g.vocabulary.blank).flatten()
-        rows = _summary.summarise(logits, g.labels[cells.columns(tile)], g.vocabulary)
+        rows = summary.summarise(logits, g.labels[cells.columns(tile)], g.vocabulary)
         if not links:
             summaries = rows.new_zeros(cells.valid.numel(), rows.shape[1])
         summaries[tile] = rows
         links.append(link)
     # Without validation, the library gives a NaN cost to an utterance with the label -1.
-    targets = torch.where(bad, -1, _summary.LABEL)
+    targets = torch.where(bad, -1, summary.LABEL)
     targets = functional.pad(targets, (0, indices[TARGETS].shape[1] - targets.shape[1]))
     return summaries.view(*cells.shape, -1), targets, links
 
@@ -116,14 +128,14 @@ def _tiled_loss(
     """Returns the loss, and each utterance's number of cells."""
     _check_arguments(encoder_out, predictor_out, indices, o)
     device = encoder_out.device
-    moved: list[Any] = [t if t is None else _native.to_device(t, device) for t in indices]
+    moved: list[Any] = [t if t is None else native.to_device(t, device) for t in indices]
     cells = Cells(cell_shape(JOINER, (encoder_out, predictor_out), indices), moved)
     gradient = Gradient(cells, o.clamp)
     tiles = Tiles(
         joiner, encoder_out, predictor_out, gradient, o.memory_budget or _DEFAULT_BUDGETS[device.type]
     )
 
-    seed, before = _dispatch.seed_tensor(o), _random_state(device)
+    seed, before = dispatch.seed_tensor(o), _random_state(device)
     summaries, targets, links = _summarise(tiles, moved, o)
     is_random = not torch.equal(before, _random_state(device))
 
@@ -131,10 +143,10 @@ def _tiled_loss(
     if moved[RANGES] is not None:
         moved = _fit_to_columns(moved, cells.shape[2])
         summaries = cells.within_ranges(summaries)
-    arguments = [summaries], *_operators.pack(moved, seed, o._replace(blank=-1, clamp=-1.0, reduction="none"))
-    costs, state = _operators.loss(*arguments)
+    arguments = [summaries], *operators.pack(moved, seed, o._replace(blank=-1, clamp=-1.0, reduction="none"))
+    costs, state = operators.loss(*arguments)
     if any(link.requires_grad for link in links):
-        (grad,) = _operators.loss_backward(torch.ones_like(costs), state, [True], *arguments)
+        (grad,) = operators.loss_backward(torch.ones_like(costs), state, [True], *arguments)
         if moved[RANGES] is not None:
             grad = cells.from_ranges(grad)
         gradient.summaries = grad.flatten(0, 2)

@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ._dispatch import autocast_dtype
+from .._ops.dispatch import autocast_dtype
 
 _TEST_ROWS = 4
 _FLOAT_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64

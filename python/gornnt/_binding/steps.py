@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _gemm, _native
-from ._forms import LOGIT_LENGTHS, RANGES, TARGETS, Form, Indices, cell_shape
-from ._native import Problem, readable
-from ._options import Options
+from .._options import Options
+from . import gemm, native
+from .forms import LOGIT_LENGTHS, RANGES, TARGETS, Form, Indices, cell_shape
+from .native import Problem, readable
 
 
 def empty_costs(inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
@@ -72,7 +72,7 @@ def _new_workspace(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Tensor, 
     if is_sound and (form.is_scores or indices[TARGETS].dim() == 2):
         state = state_bytes(form, inputs, indices, o)
     else:
-        state = _native.workspace_size(struct)[0]
+        state = native.workspace_size(struct)[0]
     return first.new_empty(state, dtype=torch.uint8), None
 
 
@@ -83,9 +83,9 @@ def forward(problem: Problem, inputs: Sequence[Tensor], zero_state: bool = False
     if zero_state:
         state.zero_()
     costs = empty_loss(inputs, problem.indices, problem.options)
-    _native.call("rnnt_forward", problem.struct, _native.workspace(state, scratch), _native.tensor(costs))
+    native.call("rnnt_forward", problem.struct, native.workspace(state, scratch), native.tensor(costs))
     if scratch is not None:
-        _gemm.check(problem.struct)
+        gemm.check(problem.struct)
     return costs, state
 
 
@@ -115,27 +115,27 @@ def backward_into(
     struct, scratch, upstream = problem.for_backward(inputs), None, upstream.contiguous()
     if problem.form.is_joiner:
         scratch = state.new_empty(problem.workspace_size(struct, inputs)[1])
-    workspace, gradients = _native.workspace(state, scratch), _native.gradients(problem.form, grads)
-    _native.call("rnnt_backward", struct, workspace, _native.tensor(upstream), gradients)
+    workspace, gradients = native.workspace(state, scratch), native.gradients(problem.form, grads)
+    native.call("rnnt_backward", struct, workspace, native.tensor(upstream), gradients)
     if scratch is not None:
-        _gemm.check(struct)
+        gemm.check(struct)
 
 
 def align(problem: Problem, inputs: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
     inputs = readable(problem.form, inputs)
     memory, outputs = _new_workspace(problem, inputs), empty_alignment(inputs, targets)
-    _native.call("rnnt_align", problem.struct, _native.workspace(*memory), *map(_native.tensor, outputs))
+    native.call("rnnt_align", problem.struct, native.workspace(*memory), *map(native.tensor, outputs))
     if problem.form.is_joiner:
-        _gemm.check(problem.struct)
+        gemm.check(problem.struct)
     return outputs
 
 
 def posteriors(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     inputs = readable(problem.form, inputs)
     memory, outputs = _new_workspace(problem, inputs), empty_posteriors(problem.form, inputs, problem.indices)
-    _native.call("rnnt_posteriors", problem.struct, _native.workspace(*memory), *map(_native.tensor, outputs))
+    native.call("rnnt_posteriors", problem.struct, native.workspace(*memory), *map(native.tensor, outputs))
     if problem.form.is_joiner:
-        _gemm.check(problem.struct)
+        gemm.check(problem.struct)
     return outputs
 
 
@@ -143,5 +143,5 @@ def prune_ranges(problem: Problem, occupancies: Sequence[Tensor], width: int) ->
     """The ranges (B, T, width), from the occupancies of blanks and labels, which are shaped as scores are."""
     inputs = readable(problem.form, occupancies)
     ranges = inputs[0].new_empty((*inputs[0].shape[:2], width), dtype=torch.int64)
-    _native.call("rnnt_prune_ranges", problem.set_inputs(inputs), _native.tensor(ranges))
+    native.call("rnnt_prune_ranges", problem.set_inputs(inputs), native.tensor(ranges))
     return ranges

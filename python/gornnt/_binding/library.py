@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from . import _abi
+from . import abi
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    path = Path(__file__).with_name("librnnt.so")
+    path = Path(__file__).parents[1] / "librnnt.so"
     if not path.exists():
         raise RuntimeError(f"{path} is missing: install the package with pip, which builds it")
     try:
@@ -69,12 +69,12 @@ class _Signals:
 _signals = _Signals()
 
 
-def call(function: str, problem: _abi.Problem, *arguments: object) -> None:
+def call(function: str, problem: abi.Problem, *arguments: object) -> None:
     library = _library()
-    if problem.device_type == _abi.CPU:
+    if problem.device_type == abi.CPU:
         _signals.watch()
     if status := getattr(library, function)(ctypes.byref(problem), *arguments):
-        if status == _abi.INTERRUPTED:
+        if status == abi.INTERRUPTED:
             raise _signals.take_exception()
-        error = torch.cuda.OutOfMemoryError if status == _abi.OUT_OF_MEMORY else RuntimeError
+        error = torch.cuda.OutOfMemoryError if status == abi.OUT_OF_MEMORY else RuntimeError
         raise error(library.rnnt_last_error().decode(errors="replace"))

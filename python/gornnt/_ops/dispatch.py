@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _abi, _native, _operators, _steps
-from ._forms import JOINER, LOGIT_LENGTHS, RANGES, TARGETS, WINDOWS, Form, Indices, check_tensors
-from ._options import Options, check_choices, needs_seed
+from .._binding import abi, native, steps
+from .._binding.forms import JOINER, LOGIT_LENGTHS, RANGES, TARGETS, WINDOWS, Form, Indices, check_tensors
+from .._options import Options, check_choices, needs_seed
+from . import operators
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _SEED_LIMIT = 2**62
@@ -95,12 +96,12 @@ def _backward(
     if not _is_traced() and _are_plain((upstream, state, *inputs)):
         if inplace:
             torch.autograd.graph.increment_version(inputs[0])
-        return _steps.backward(problem, inputs, state, upstream, wanted, inplace)
+        return steps.backward(problem, inputs, state, upstream, wanted, inplace)
     refuse_func_transforms()
     o = problem.options
     seed = torch.tensor(problem.struct.seed, device="cpu") if needs_seed(o) else None
-    operator, rest = _operators.backward_operator(problem.form, o), _operators.pack(problem.indices, seed, o)
-    return _operators.gradients(operator, upstream, state, wanted, inputs, *rest)
+    operator, rest = operators.backward_operator(problem.form, o), operators.pack(problem.indices, seed, o)
+    return operators.gradients(operator, upstream, state, wanted, inputs, *rest)
 
 
 class _Gradient(torch.autograd.Function):
@@ -112,18 +113,18 @@ class _Gradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
-        _operators.refuse_second_derivative()
+        operators.refuse_second_derivative()
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, problem: _native.Problem, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, problem: native.Problem, *inputs: Tensor) -> Tensor:
         seed = None
         if problem.template.needs_seed:
             problem.struct.seed = _seeds.draw()
             if _saved_tensor_hooks(False):
                 seed = torch.tensor(problem.struct.seed, device="cpu")
-        costs, state = _steps.forward(problem, inputs)
+        costs, state = steps.forward(problem, inputs)
         ctx.save_for_backward(state, seed, *inputs)  # as the operators do
         ctx.problem = problem
         return costs
@@ -132,7 +133,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         state, seed, *inputs = ctx.saved_tensors
         if seed is not None and int(seed) != ctx.problem.struct.seed:
-            _operators.refuse_other_seed()
+            operators.refuse_other_seed()
         if torch.is_grad_enabled():
             return None, *_Gradient.apply(ctx, upstream, state, *inputs)  # type: ignore[no-untyped-call]
         return None, *_backward(ctx, upstream, state, inputs, ctx.problem.inplace)
@@ -159,22 +160,22 @@ def call_operator(
     if first.is_cuda:
         # The copy is an operator of its own, so that the loss can be in a CUDA graph without it.
         indices = [
-            _operators.to_device_of(first.detach(), t) if t is not None and t.is_cpu else t for t in indices
+            operators.to_device_of(first.detach(), t) if t is not None and t.is_cpu else t for t in indices
         ]
     try:
-        return operator(list(inputs), *_operators.pack(indices, seed_tensor(o), o))
+        return operator(list(inputs), *operators.pack(indices, seed_tensor(o), o))
     except (RuntimeError, TypeError):
         refuse_func_transforms()
-        _abi.template(o)  # if an option has the wrong type, this names it
+        abi.template(o)  # if an option has the wrong type, this names it
         raise
 
 
 def _loss_operator(form: Form, o: Options, with_report: bool) -> Any:
     if form.is_joiner:
-        return _operators.joint_loss_and_report if with_report else _operators.joint_loss
+        return operators.joint_loss_and_report if with_report else operators.joint_loss
     if form.is_scores:
-        return _operators.lattice_loss
-    return _operators.loss if o.omega in (0, 1) else _operators.seeded_loss
+        return operators.lattice_loss
+    return operators.loss if o.omega in (0, 1) else operators.seeded_loss
 
 
 def refuse_func_transforms() -> None:
@@ -207,12 +208,12 @@ def loss(
     if indices[RANGES] is not None:
         tensors.append(indices[RANGES])
     if not _is_traced() and _are_plain(tensors):
-        problem = _native.Problem(form, inputs, indices, o)
+        problem = native.Problem(form, inputs, indices, o)
         if inplace:
             problem.inplace = _tracks_versions()
         if not with_report:
             return _apply_loss(problem, *inputs), ()
-        problem.set_report(report := _steps.empty_report(inputs))
+        problem.set_report(report := steps.empty_report(inputs))
         return _apply_loss(problem, *inputs), report
     refuse_func_transforms()
     _refuse_tangents(inputs)

@@ -1,0 +1,1 @@
+"""The tiled loss, which calls any joiner on tiles of cells."""
