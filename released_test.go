@@ -9,7 +9,7 @@ import (
 	_ "github.com/gornnt/rnnt/gpu"
 )
 
-// What a program written against release 0.1.0 may use. This file stops compiling if any of it goes or
+// What a program written against a release may use. This file stops compiling if any of it goes or
 // changes its type. The API may grow, so lines are added here after a release, and none is changed.
 
 func has[T any](...T) {}
@@ -18,6 +18,7 @@ func isComparable[T comparable]() {}
 
 func hostOf[T rnnt.Element]() { has[func([]T, ...int) rnnt.Tensor](rnnt.Host[T]) }
 
+// Release 0.1.0.
 func _(b rnnt.Batch, j rnnt.Joiner, o rnnt.Options, g rnnt.Gradients, t rnnt.Tensor, d *rnnt.Device, w *rnnt.Workspace) {
 	type (
 		ctx       = context.Context
@@ -64,14 +65,29 @@ func _(b rnnt.Batch, j rnnt.Joiner, o rnnt.Options, g rnnt.Gradients, t rnnt.Ten
 	has(isComparable[rnnt.Batch], isComparable[rnnt.Joiner], isComparable[rnnt.Gradients], isComparable[tensor])
 }
 
+// Release 0.2.0.
+func _(b rnnt.Batch, j rnnt.Joiner, g rnnt.Gradients, r rnnt.Report, gemm rnnt.GEMM, t rnnt.Tensor, d *rnnt.Device) {
+	has[func(context.Context, rnnt.Batch, rnnt.Options, rnnt.Tensor) error](rnnt.PruneRanges)
+	has[func([]int, []int, int) rnnt.Tensor](t.AsStrided)
+	has[func() rnnt.GEMM](d.GEMM)
+
+	has[rnnt.Tensor](b.Ranges, b.BlankScores, b.LabelScores, g.BlankScores, g.LabelScores, r.Cells, r.Computed, r.ErrorBound)
+	has[rnnt.Activation](rnnt.GELU, rnnt.GELUTanh, rnnt.SiLU, rnnt.LeakyReLU, rnnt.Identity)
+	has[rnnt.Report](j.Report)
+	has[float64](j.NegativeSlope)
+	has[string](gemm.Name, gemm.Reason)
+	has[bool](gemm.Slow)
+	has(isComparable[rnnt.Report], isComparable[rnnt.GEMM])
+}
+
 func TestTheReleasedConstantsKeepTheirValues(t *testing.T) {
 	got := fmt.Sprintf("%d", []any{
-		[]rnnt.Activation{rnnt.Tanh, rnnt.ReLU, rnnt.Sigmoid},
+		[]rnnt.Activation{rnnt.Tanh, rnnt.ReLU, rnnt.Sigmoid, rnnt.GELU, rnnt.GELUTanh, rnnt.SiLU, rnnt.LeakyReLU, rnnt.Identity},
 		[]rnnt.Reduction{rnnt.None, rnnt.Sum, rnnt.Mean, rnnt.MeanVolume},
 		[]rnnt.Topology{rnnt.Regular, rnnt.Modified, rnnt.Constrained},
 		[]rnnt.DType{rnnt.F32, rnnt.F16, rnnt.BF16, rnnt.F64, rnnt.I32, rnnt.I64, rnnt.U8},
 	})
-	if want := "[[0 1 2] [0 1 2 3] [0 1 2] [1 2 3 4 5 6 7]]"; got != want {
+	if want := "[[0 1 2 3 4 5 6 7] [0 1 2 3] [0 1 2] [1 2 3 4 5 6 7]]"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }

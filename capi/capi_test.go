@@ -126,11 +126,11 @@ func linked(t *testing.T, target string, names ...string) string {
 func blasStandIn(t *testing.T) string { return linked(t, "libcuda.so.1", "libcublasLt.so.12") }
 func rocmStandIn(t *testing.T) string { return linked(t, "libamdhip64.so.7", "lib/libamdhip64.so.7") }
 
-func TestTheHeaderKeepsVersion1InEachLanguage(t *testing.T) {
+func TestTheHeaderKeepsTheReleasedOffsetsInEachLanguage(t *testing.T) {
 	for standard, compiler := range map[string]string{"c11": "cc", "c17": "cc", "c++11": "c++", "c++20": "c++"} {
 		t.Run(standard, func(t *testing.T) {
 			language := strings.TrimRight(standard, "0123456789")
-			run(t, nil, compile(t, "version1.c", compiler, "-std="+standard, "-x", language, "-Wconversion", "-Wshadow", "-Wpadded"))
+			run(t, nil, compile(t, "released/offsets.c", compiler, "-std="+standard, "-x", language, "-Wconversion", "-Wshadow", "-Wpadded"))
 		})
 	}
 }

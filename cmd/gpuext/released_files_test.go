@@ -8,7 +8,7 @@ import (
 	et "github.com/gornnt/rnnt/internal/gpuext/exttest"
 )
 
-// The files under testdata/released are as users of the first release wrote them. Never edit them to pass a test.
+// The files under testdata/released are as users of a release wrote them. Never edit them to pass a test.
 
 func TestReleasedSettingsKeepTheirMeaning(t *testing.T) {
 	et.Program(t, "c++")
@@ -39,6 +39,21 @@ func TestReleasedSettingsKeepTheirMeaning(t *testing.T) {
 	et.Write(t, "gpuext.toml", strings.Replace(settings, "torch = false", "torch = true", 1))
 	et.WriteFiles(t, ".", "python", `#!/bin/sh`+"\necho '{\"executable\": \"bare\"}'\n")
 	buildSays(t, "build -n --python ./python", exitError, "bare has no PyTorch")
+}
+
+func TestTheSecondReleasesSettingsKeepTheirMeaning(t *testing.T) {
+	et.Program(t, "c++")
+	t.Setenv("GPUEXT_ALLOW", "")
+	t.Chdir(copyFolder(t, "cmd/gpuext/testdata/released/0.2.0", "project"))
+	et.WriteFiles(t, ".", "k.cu", "__global__ void k(int *x) {\n#if __CUDA_ARCH__ >= 800\n*x = 1;\n#endif\n}\n"+
+		"__global__ void wide(int *x) { *x = warpSize; }\n",
+		"cuda/bin/nvcc", "#!/bin/sh\necho release 12.4\n", "rocm/bin/hipcc", "#!/bin/sh\necho the compiler ran; exit 1\n",
+		"rocm/include/hip/hip_version.h", "")
+	buildSays(t, "build -n --backend cuda", exitOK, "-dlink", "-lfor_all -lfor_cuda")
+	buildSays(t, "build --backend rocm", exitFound, "[arch-guard]", "wide follows the wave's width", "the compiler ran")
+
+	et.Write(t, "gpuext.toml", strings.Replace(string(et.Read(t, "gpuext.toml")), `"arch-guard"`, "", 1))
+	buildSays(t, "build --backend rocm", exitFound, "--allow arch-guard")
 }
 
 func TestReleasedMapsKeepTheirMeaning(t *testing.T) {

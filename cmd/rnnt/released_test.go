@@ -14,9 +14,15 @@ func TestTheReleasedFlagsRemain(t *testing.T) {
 	flagtest.Keeps(t, newRoot(io.Discard, io.Discard), "testdata/released/flags.txt")
 }
 
-// Release 0.1.0 read the batch, and wrote the other files with "rnnt loss batch.safetensors --grads FILE".
+// Each release read its batch, and wrote the other files with "rnnt loss batch.safetensors --grads FILE".
+// The logits of 0.2.0's batch are packed.
 func TestTheReleasesTensorFilesStillRead(t *testing.T) {
-	const folder = "testdata/released/"
+	for _, release := range []string{"0.1.0", "0.2.0"} {
+		t.Run(release, func(t *testing.T) { checkReleasedFiles(t, "testdata/released/"+release+"/") })
+	}
+}
+
+func checkReleasedFiles(t *testing.T, folder string) {
 	for _, name := range []string{"grads.safetensors", "grads.npz", "grads.npy"} {
 		path := filepath.Join(t.TempDir(), name)
 		succeed(t, "loss", folder+"batch.safetensors", "--grads", path)

@@ -1,4 +1,4 @@
-/* What a program compiled against ABI version 1 depends on. Lines may be added here, and none changed. */
+/* What a program compiled against a released header depends on. Lines may be added here, and none changed. */
 #include <assert.h>
 
 #include "rnnt.h"
@@ -6,6 +6,7 @@
 #define AT(type, field, offset) static_assert(offsetof(type, field) == offset, #field)
 #define IS(name, value) static_assert((int)(name) == value, #name)
 
+/* Version 1, of release 0.1.0. */
 IS(sizeof(rnnt_status), 4); IS(sizeof(rnnt_tensor), 48); IS(sizeof(rnnt_workspace), 32);
 AT(rnnt_tensor, data, 0); AT(rnnt_tensor, dtype, 8); AT(rnnt_tensor, rank, 12); AT(rnnt_tensor, shape, 16);
 AT(rnnt_workspace, state, 0); AT(rnnt_workspace, state_bytes, 8); AT(rnnt_workspace, scratch, 16); AT(rnnt_workspace, scratch_bytes, 24);
@@ -29,4 +30,11 @@ IS(RNNT_NONE, 0); IS(RNNT_SUM, 1); IS(RNNT_MEAN, 2); IS(RNNT_MEAN_VOLUME, 3);
 IS(RNNT_REGULAR, 0); IS(RNNT_MODIFIED, 1); IS(RNNT_CONSTRAINED, 2);
 IS(RNNT_TANH, 0); IS(RNNT_RELU, 1); IS(RNNT_SIGMOID, 2);
 
-int main(void) { return rnnt_abi_version() < 1; }
+/* Version 2, of release 0.2.0. */
+G(blank_scores, 248); G(label_scores, 296);
+P(negative_slope, 616); P(report_cells, 624); P(report_computed, 672); P(report_error_bound, 720);
+P(logit_strides, 768); P(ranges, 800); P(blank_scores, 848); P(label_scores, 896);
+IS(RNNT_INTERRUPTED, 6);
+IS(RNNT_GELU, 3); IS(RNNT_GELU_TANH, 4); IS(RNNT_SILU, 5); IS(RNNT_LEAKY_RELU, 6); IS(RNNT_IDENTITY, 7);
+
+int main(void) { return rnnt_abi_version() < 2; }
