@@ -59,7 +59,7 @@ def _read_folder(folder: Path) -> list[Utterance]:
 
 
 def _read_manifest(manifest: Path) -> list[Utterance]:
-    """NeMo's format. Paths start from the manifest's folder. An offset selects a part of the file."""
+    """NeMo's format. Paths start from the manifest's folder. An offset and a duration select a part."""
     utterances = []
     for number, line in enumerate(_text(manifest).split("\n"), 1):
         if not line.strip():
@@ -84,7 +84,9 @@ def _read_entry(entry: Any, folder: Path) -> Utterance:
     utterance = Utterance(folder / entry["audio_filepath"], _transcript(entry["text"]))
     if entry.get("offset") is not None:
         utterance.offset = _seconds(entry, "offset")
-        utterance.duration = None if entry.get("duration") is None else _seconds(entry, "duration")
+    # As in NeMo, a duration counts with or without an offset, and one that is not positive means the rest.
+    if entry.get("duration") is not None and (duration := _seconds(entry, "duration")) > 0:
+        utterance.duration = duration
     return utterance
 
 

@@ -93,7 +93,7 @@ def manifest(tmp_path, *entries):
 def test_a_manifest(tmp_path):
     import recordings
 
-    whole = {"audio_filepath": "talk.wav", "text": "ab\tce\u0301", "duration": 0.4}
+    whole = {"audio_filepath": "talk.wav", "text": "ab\tce\u0301", "duration": 0.5}
     part = {
         "audio_filepath": str(tmp_path / "data/talk.wav"),
         "text": "cd",
@@ -102,6 +102,27 @@ def test_a_manifest(tmp_path):
     }
     utterances = recordings.read(manifest(tmp_path, whole, part))
     assert [(u.text, len(u.samples(8000))) for u in utterances] == [("ab c\u00e9", 4000), ("cd", 1000)]
+
+
+@pytest.mark.parametrize(
+    ("times", "samples"),
+    [
+        ({"duration": 0.25}, 4000),
+        ({"duration": 0.25, "offset": None}, 4000),
+        ({"duration": 0.125, "offset": 0.25}, 2000),
+        ({"duration": 9}, 8000),
+        ({"duration": 0}, 8000),
+        ({"duration": -1, "offset": 0.125}, 6000),
+    ],
+)
+def test_a_manifest_selects_the_samples_that_nemo_does(tmp_path, times, samples):
+    import recordings
+
+    segment = module("nemo.collections.asr.parts.preprocessing.segment")
+    (utterance,) = recordings.read(manifest(tmp_path, {"audio_filepath": "talk.wav", "text": "ab", **times}))
+    want = segment.AudioSegment.from_file(str(utterance.path), **times).samples
+    assert len(want) == samples
+    np.testing.assert_array_equal(utterance.samples(16000), want)
 
 
 @pytest.mark.filterwarnings("error:the model would learn")
@@ -118,6 +139,7 @@ def test_characters_outside_the_vocabulary_are_named(run, tmp_path):
         ("talk.wav,ab cd", "line 1 of .* is not like .*: Expecting value at column 1"),
         ([{"audio_filepath": "talk.wav", "text": "ab"}], "each line must be one JSON object"),
         ({"audio_filepath": "talk.wav", "text": "ab", "offset": "0,2"}, '"0,2", which is not a number'),
+        ({"audio_filepath": "talk.wav", "text": "ab", "duration": "3 s"}, '"3 s", which is not a number'),
         ({"audio_filepath": "talk.wav"}, 'line 1 of .* "text" is missing'),
         ({"audio_filepath": "talk.wav", "text": " "}, "transcript of .*talk.wav is empty"),
         ({"audio_filepath": "gone.wav", "text": "ab"}, "cannot read .*gone.wav: No such file"),
