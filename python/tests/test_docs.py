@@ -29,7 +29,7 @@ def test_python(page):
     blocks, names = snippets(page, "python"), {}
     assert blocks
     for block in blocks:
-        if "transformers" not in block:  # frameworks/test_transformers.py runs that one
+        if "transformers" not in block and "espnet2" not in block:  # the tests in frameworks/ run those
             exec(block, names)
     assert names.get("loss", names.get("fused")).isfinite()
 

@@ -39,10 +39,110 @@ def test_logits_far_apart_are_exact(device, gap, validate):
     assert all(error(*pair) < 1e-5 for pair in pairs)
 
 
-@pytest.mark.parametrize("spread", [30, 1e4])
-def test_logits_any_distance_apart_give_no_nan(device, spread):
+def smoothed_from_logits(lm, am, symbols, boundary, scales, rnnt_type):
+    """What k2_cases.smoothed returns, by the definition, from all the logits in float64."""
+    lm, am, symbols, boundary = in_float64([lm, am, symbols, boundary])
+    log_lm = lm.log_softmax(2)
+    log_unigram = log_lm.logsumexp((0, 1))
+    scores = (
+        (1 - sum(scales)) * (am[:, :, None] + lm[:, None]).log_softmax(3)
+        + scales[0] * log_lm[:, None]
+        + scales[1] * (am + log_unigram).log_softmax(2)[:, :, None]
+    )
+    py = scores[..., 0].mT
+    px = scores[:, :, :-1].gather(3, symbols[:, None, :, None].expand(-1, am.shape[1], -1, 1))[..., 0].mT
+    if rnnt_type == "constrained":
+        px = px + py[:, 1:]
+    if rnnt_type == "regular":
+        ends = torch.arange(am.shape[1] + 1) == boundary[:, 3, None, None]
+        px = torch.nn.functional.pad(px, (0, 1)).masked_fill(ends, -torch.inf)
+    totals, occupancies = k2.mutual_information_recursion(px, py, boundary, return_grad=True)
+    return [-totals.detach(), *occupancies, *grads(-totals, lm, am)]
+
+
+def far_apart(device, how, gap, dtype=torch.float32, rows=ORIGINS):
+    lm, am, *indices = inputs(device, dtype, rows)
+    if how == "scattered":  # some cells underflow, and others do not
+        return gap * lm, gap * am, *indices
+    # All do, as does the unigram. The blank and the first symbol are about as likely as each other.
+    favourites = gap * torch.eye(6).to(lm)
+    return lm + favourites[0], am + favourites[1], *indices
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("scales", [(0, 0), (0.25, 0), (0.2, 0.3)])
+@pytest.mark.parametrize("gap", [300, 665, 700, 750, 3000, 1e6])
+@pytest.mark.parametrize("how", ["scattered", "opposed"])
+def test_logits_any_distance_apart_are_exact(device, monkeypatch, how, gap, scales, dtype):
+    monkeypatch.setattr(k2._far_cells, "_MAX_LOGITS", 100)
+    for rnnt_type, rows in zip(TYPES, (ORIGINS, STARTS, ORIGINS), strict=True):
+        arguments = far_apart(device, how, gap, dtype, rows)
+        got = smoothed(k2, *arguments, scales, rnnt_type=rnnt_type)
+        want = smoothed_from_logits(*arguments, scales, rnnt_type)
+        assert_close([t.cpu() for t in got], [t.to(dtype) for t in want])
+
+
+def from_logprobs(lm, am, symbols, boundary, **options):
+    px, py = k2.get_rnnt_logprobs(lm, am, symbols, 0, boundary=boundary, **options)
+    return -k2.mutual_information_recursion(px, py, boundary, **options)
+
+
+@pytest.mark.parametrize("gap", [1, 120, 700, 1e4])
+def test_logprobs_any_distance_apart_are_exact(device, gap):
+    arguments = far_apart(device, "opposed", gap, torch.float64)
+    assert_close([t.cpu() for t in step(from_logprobs, *arguments)], whole(*arguments))
+
+
+def test_a_cell_whose_every_token_is_masked_has_no_arcs(device):
+    lm, am, *indices = inputs(device)
+    with torch.no_grad():
+        lm[0, 4, :3], am[0, 1, 3:], indices[0][0, 4] = -torch.inf, -torch.inf, 5
+    got = simple(lm, am, *indices)
+    assert got[0].isfinite().all()
+    assert_close([t.cpu() for t in got], whole(lm, am, *indices))
+
+
+@pytest.mark.parametrize("function", [simple, partial(step, from_logprobs)], ids=["loss", "logprobs"])
+def test_a_call_that_may_not_wait_gives_up_on_an_utterance_that_underflows(device, monkeypatch, function):
     lm, am, *indices = inputs(device, torch.float32)
-    assert all(t.isfinite().all() for t in smoothed(k2, spread * lm, spread * am, *indices))
+    with torch.no_grad():
+        lm[1, 1, 1] = am[1, 2, 2] = 800
+        lm[2, 5, 1] = am[2, 0, 2] = 800  # the cell that these meet in is padding
+    want = function(lm, am, *indices)
+    monkeypatch.setattr(k2._boundary, "on_gpu", lambda t: True)
+    costs, *gradients = function(lm, am, *indices, validate=False)
+    assert costs[1].isnan() and not any(g[1].any() for g in gradients)
+    assert_close([t[::2] for t in (costs, *gradients)], [t[::2] for t in want])
+
+
+def test_the_padding_of_logprobs_never_matters(device):
+    lm, am, symbols, boundary = arguments = inputs(device, torch.float32)
+    want = simple(*arguments)
+    with torch.no_grad():
+        lm[1, 3:], am[1, 7:], symbols[1, 2:] = torch.nan, torch.inf, -100
+    assert_close(step(from_logprobs, *arguments), want)
+
+
+def test_the_terms_of_a_joint_recursion_must_match():
+    px, py = torch.zeros(1, 2, 4), torch.zeros(1, 3, 3)
+    for terms in ([px], [py, py]), ([], []):
+        with pytest.raises(ValueError, match="they must have as many"):
+            k2.joint_mutual_information_recursion(*terms)
+    with pytest.raises(RuntimeError, match=r"px\[1\] has shape \(1, 2, 3\), but must be \(1, 2, 4\)"):
+        k2.joint_mutual_information_recursion([px, px[..., :3]], [py, py])
+
+
+def test_ragged_transcripts_are_padded(device):
+    padded = k2.RaggedTensor([[3, 1], [], [2]]).to(device).pad(mode="constant", padding_value=7)
+    assert_same(padded, torch.tensor([[3, 1], [7, 7], [2, 7]], dtype=torch.int32, device=device))
+    empty = k2.RaggedTensor([[], []])
+    assert empty.pad("constant", 0).shape == (2, 0)
+    with pytest.raises(ValueError, match="mode is 'replicate'"):
+        empty.pad("replicate", 0)
+    with pytest.raises(AttributeError, match="for shape, use k2's own"):
+        _ = empty.shape
+    with pytest.raises(TypeError, match="a list of lists of integers"):
+        k2.RaggedTensor("[[1 2] [3]]")
 
 
 @pytest.mark.parametrize("lowest", [-torch.inf, torch.finfo(torch.float32).min])
@@ -125,6 +225,8 @@ def test_backward_twice_but_no_second_derivative():
     for cost, x in (
         (k2.rnnt_loss_smoothed(lm, am, symbols, 0, boundary=boundary), am),
         (k2.mutual_information_recursion(px[:, :2], py).sum(), py),
+        (k2.joint_mutual_information_recursion([px[:, :2]], [py]).sum(), py),
+        (k2.get_rnnt_logprobs(lm, am, symbols, 0)[1].sum(), am),
     ):
         first, second = (torch.autograd.grad(cost, x, create_graph=True)[0] for _ in range(2))
         assert_same(first, second)
@@ -238,6 +340,8 @@ def objective(lm, am, symbols, boundary):
     totals = k2.mutual_information_recursion(logits[:, :, 1:, 1].mT, logits[..., 0].mT, boundary)
     costs, (px_grad, py_grad) = k2.rnnt_loss(logits, symbols, 0, boundary, return_grad=True)
     costs = costs + px_grad.std() + py_grad.std() + k2.rnnt_loss_smoothed(40 * lm, 40 * am, symbols, 0)
+    px, py = k2.get_rnnt_logprobs(lm, am, symbols, 0, "regular", boundary)
+    totals = totals + k2.joint_mutual_information_recursion([px, px], [py, 2 * py], boundary)[1]
     return recipe(k2, lm, am, symbols, boundary, s_range=4, delay_penalty=0.1) + costs - totals
 
 
@@ -264,6 +368,9 @@ def test_the_operators_outputs_are_as_declared(device, rows):
         "k2_loss": (logits, symbols, ranges, boundary, 0, "regular", 0.0, False, True),
         "k2_occupancies": (logits, symbols, ranges, boundary, 0, "regular", 0.0, False, True),
         "k2_recursion": (px, py, boundary, True),
+        "k2_joint_recursion": (torch.stack([px, px]).half(), torch.stack([py, py]).half(), boundary, True),
+        "k2_logprobs": (lm, am, symbols, boundary, 0, "regular", True),
+        "k2_logprobs_backward": (px, py, lm, am, symbols, boundary, 0, "regular", True),
         "k2_prune_ranges": (px, py, boundary, 4, True),
         "k2_lm_rows": (lm.detach(), ranges, True),
     }.items():
@@ -298,7 +405,9 @@ def test_without_validation_no_value_is_read(monkeypatch):
         for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__"):
             patch.setattr(torch.Tensor, name, lambda *_, name=name: pytest.fail(f"a call of {name}"))
         got = step(partial(recipe, k2), *arguments, validate=False)
+        others = smoothed(k2, *arguments, validate=False), step(from_logprobs, *arguments, validate=False)
     assert_close(got, want)
+    assert_close(others, (smoothed(k2, *arguments), simple(*arguments)))
     assert recipe(k2, *arguments[:3], torch.tensor(STARTS), validate=False).isnan().all()
 
 

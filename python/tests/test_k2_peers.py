@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_k2s_vectors(device, name):
     assert_close(got | {"costs": costs}, want, rtol=1e-6, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", k2.__all__)
+@pytest.mark.parametrize("name", [name for name in k2.__all__ if name != "RaggedTensor"])
 def test_the_arguments_are_theirs(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters.values() for m in (k2, fast_rnnt()))
     theirs = [(p.name, p.default) for p in theirs]
@@ -134,11 +135,49 @@ def test_ranges_of_any_numbers(device, extra_frames, s_range):
     assert_close(k2.get_rnnt_prune_ranges(px.to(device), py.to(device), boundary, s_range).cpu(), want)
 
 
-def test_a_narrow_range_is_widened():
+def test_a_narrow_range_is_widened_with_one_warning(monkeypatch):
+    monkeypatch.setattr(k2._lattice, "_widened", set())
     arguments = inputs(rows=[[0, 0, 3, 3], [0, 0, 9, 3]])
     with pytest.warns(UserWarning, match=r"s_range is 2, .* boundary\[1\].* 4: widening"):
         got = recipe(k2, *arguments, s_range=2)
     assert_close(got, recipe(fast_rnnt(), *arguments, s_range=2))
+
+    arguments = inputs(rows=[[0, 0, 11, 3]])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        got = recipe(k2, *arguments, s_range=2)
+    assert_close(got, recipe(fast_rnnt(), *arguments, s_range=2))
+
+
+@each_type
+@pytest.mark.parametrize("rows", [None, ORIGINS, STARTS])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logprobs(device, rnnt_type, rows, dtype):
+    def results(m, lm, am, symbols, boundary):
+        px, py = m.get_rnnt_logprobs(lm, am, symbols, 0, rnnt_type, rows and boundary)
+        torch.manual_seed(1)
+        upstream = [torch.randn(t.shape).to(t) for t in (px, py)]
+        if m is not k2:  # fast-rnnt passes a gradient from px's constant last frame on to lm
+            upstream[0].masked_fill_(px.isinf(), 0)
+        return [px, py, *torch.autograd.grad((px, py), (lm, am), upstream)]
+
+    arguments = inputs(device, dtype, rows or ORIGINS)
+    want = [t.to(dtype) for t in results(fast_rnnt(), *in_float64(arguments))]
+    assert_close([t.cpu() for t in results(k2, *arguments)], want)
+
+
+@pytest.mark.parametrize("extra_frames", [0, 1], ids=["modified", "regular"])
+@pytest.mark.parametrize("rows", [None, ORIGINS, STARTS])
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_joint_recursion(device, extra_frames, rows, count):
+    def results(m, px, py):
+        shares = m.joint_mutual_information_recursion(px.unbind(), py.unbind(), rows and torch.tensor(rows))
+        return [shares, *grads(shares, px, py)]
+
+    scores = [torch.randn(count, *shape).double() for shape in ((3, 5, 12 + extra_frames), (3, 6, 12))]
+    scores[0][-1, :, 2, 5] = -torch.inf
+    scores = [t.to(device).requires_grad_() for t in scores]
+    assert_agree(results(k2, *scores), results(fast_rnnt(), *in_float64(scores)))
 
 
 @pytest.mark.parametrize("extra_frames", [0, 1], ids=["modified", "regular"])

@@ -1,6 +1,6 @@
 # fast-rnnt, which is k2's transducer losses alone, built for the CPU. The tests compare gornnt.k2 with it.
 # It goes in a folder of its own, $GORNNT_TOOLS/fast-rnnt/site, which they add to Python's path.
-needed_by loss || return 0
+needed_by loss frameworks || return 0
 debian g++
 
 # build_fast_rnnt REQUIREMENT TORCH_VERSION. Its own build fetches from GitHub a pybind11 that is too old for PyTorch.

@@ -14,9 +14,10 @@ B is the batch, T the frames, S the symbols and C the vocabulary. These argument
   have it as fast-rnnt's do, at the price of a second forward pass.
 - ``validate``, which k2 lacks: if false, the host never waits for the GPU. A bad boundary, symbol or range
   then gives its utterance a NaN cost and zero gradient, and so does a boundary on a GPU that does not
-  begin at (0, 0).
+  begin at (0, 0). On a GPU, so do an ``am`` and an ``lm`` that are more than 660 nats apart.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,11 +26,15 @@ from torch.nn import functional
 
 from .._ops import dispatch
 from .._options import Options, check_choices
-from . import _lattice, _logits, _simple
+from . import _additive, _lattice, _logits, _logprobs, _simple
+from ._ragged import RaggedTensor
 
 __all__ = [
+    "RaggedTensor",
     "do_rnnt_pruning",
+    "get_rnnt_logprobs",
     "get_rnnt_prune_ranges",
+    "joint_mutual_information_recursion",
     "mutual_information_recursion",
     "rnnt_loss",
     "rnnt_loss_pruned",
@@ -83,6 +88,15 @@ def _check_px_py(names: tuple[str, str], px: Tensor, py: Tensor, boundary: Tenso
     if px.shape[2] != frames:
         _check(names[0], px, (py.dtype,), batch, columns - 1, frames + 1)
     _check_pair(names, px, py, boundary)
+
+
+def _check_lm_am(lm: Tensor, am: Tensor, symbols: Tensor, boundary: Tensor | None) -> None:
+    _check("am", am, _FLOATS, "B", "T", "C")
+    _check("lm", lm, _FLOATS, am.shape[0], "S+1", am.shape[2])
+    _check("symbols", symbols, _INTEGERS, am.shape[0], lm.shape[1] - 1)
+    _check_pair(("lm", "am"), lm, am, boundary)
+    if am.numel() == 0:
+        raise RuntimeError(f"am has shape {tuple(am.shape)}, but must not be empty")
 
 
 def _options(
@@ -205,24 +219,41 @@ def rnnt_loss_smoothed(
         am_only_scale: The weight of am's under a unigram, which is the mean softmax of all lm's rows. As in
             k2, that includes the padding.
     """
-    _check("am", am, _FLOATS, "B", "T", "C")
-    _check("lm", lm, _FLOATS, am.shape[0], "S+1", am.shape[2])
-    _check("symbols", symbols, _INTEGERS, am.shape[0], lm.shape[1] - 1)
+    _check_lm_am(lm, am, symbols, boundary)
     _check_number("lm_only_scale", lm_only_scale, float)
     _check_number("am_only_scale", am_only_scale, float)
-    _check_pair(("lm", "am"), lm, am, boundary)
-    if am.numel() == 0:
-        raise RuntimeError(f"am has shape {tuple(am.shape)}, but must not be empty")
     o = _options(termination_symbol, am.shape[2], rnnt_type, delay_penalty, reduction)
     with_gradient = torch.is_grad_enabled() and (lm.requires_grad or am.requires_grad)
     settings = o.blank, lm_only_scale, am_only_scale, rnnt_type, o.delay_penalty, validate, with_gradient
     if dispatch.is_direct(lm, am, symbols, boundary):
-        costs, px_grad, py_grad, *_ = _simple.apply(lm, am, symbols, boundary, _simple.Settings(*settings))
+        costs, px_grad, py_grad, *_ = _simple.apply(lm, am, symbols, boundary, _additive.Settings(*settings))
     else:
         costs, px_grad, py_grad, *_ = _simple.operator(lm, am, symbols, boundary, *settings)
     # Backward keeps the costs, and the caller may change its own in place.
     loss = costs.clone() if o.reduction == "none" else _logits.reduce(costs, o.reduction)
     return (loss, (px_grad, py_grad)) if return_grad else loss
+
+
+def get_rnnt_logprobs(
+    lm: Tensor,
+    am: Tensor,
+    symbols: Tensor,
+    termination_symbol: int,
+    rnnt_type: str = "regular",
+    boundary: Tensor | None = None,
+    *,
+    validate: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The scores of :func:`rnnt_loss_simple`'s arcs, as :func:`mutual_information_recursion` takes them.
+
+    Returns:
+        ``(px, py)``, which are differentiable. A regular px is -inf at each utterance's end_frame, and at T.
+        Without ``validate``, all the scores of a bad utterance are NaN.
+    """
+    _check_lm_am(lm, am, symbols, boundary)
+    o = _options(termination_symbol, am.shape[2], rnnt_type, 0.0, "none")
+    px, py = _logprobs.operator(lm, am, symbols, boundary, o.blank, rnnt_type, validate)
+    return px, py
 
 
 def get_rnnt_prune_ranges(
@@ -231,7 +262,8 @@ def get_rnnt_prune_ranges(
     """The ``s_range`` consecutive columns of each frame that hold most of the paths: (B, T, s_range), int64.
 
     ``px_grad`` and ``py_grad`` are from ``return_grad``. ``s_range`` is cut to S+1. If an utterance has too
-    many symbols for its frames, it is widened with a warning, which needs ``validate`` and an eager call.
+    many symbols for its frames, it is widened, which needs ``validate`` and an eager call. The first time,
+    there is a warning.
     """
     _check_px_py(("px_grad", "py_grad"), px_grad, py_grad, boundary)
     _check_number("s_range", s_range, int)
@@ -287,3 +319,27 @@ def mutual_information_recursion(
     totals, px_grad, py_grad = _lattice.recursion(px, py, boundary, validate)
     totals = totals.clone()  # the caller's to change in place
     return (totals, (px_grad, py_grad)) if return_grad else totals
+
+
+def joint_mutual_information_recursion(
+    px: Sequence[Tensor], py: Sequence[Tensor], boundary: Tensor | None = None, *, validate: bool = True
+) -> Tensor:
+    """:func:`mutual_information_recursion` on sums of N terms, with each term's share of the total: (N, B).
+
+    A term's share is its expected sum along a path. The first also gets the entropy of the paths, so that the
+    shares add up to the total. As in k2, a share's gradient is the total's, and reaches its own term alone.
+
+    Args:
+        px, py: N tensors each, all of one type, and shaped as in :func:`mutual_information_recursion`.
+    """
+    if len(px) != len(py) or len(px) == 0:
+        raise ValueError(f"px has {len(px)} terms and py has {len(py)}, but they must have as many, and some")
+    _check_px_py(("px[0]", "py[0]"), px[0], py[0], boundary)
+    for name, terms in ("px", px), ("py", py):
+        for i in range(1, len(terms)):
+            _check(f"{name}[{i}]", terms[i], (terms[0].dtype,), *terms[0].shape)
+    dispatch.refuse_func_transforms()
+    shares: Tensor = _lattice.joint_recursion(
+        torch.stack(list(px)), torch.stack(list(py)), boundary, validate
+    )[0]
+    return shares.clone()  # the caller's to change in place

@@ -25,6 +25,9 @@ _MAX_CELLS = 3 * 2**23
 known_columns = _boundary.Memo()
 """For ranges that were chosen here, the number of columns that they keep within."""
 
+# The values of s_range that have had their warning. Its text names a batch, so Python would repeat it.
+_widened: set[int] = set()
+
 
 def _solve(o: Options, frames: Tensor, labels: Tensor, *arcs: Tensor) -> Tensor:
     """`arcs` is the two scores, then the two occupancies that this writes."""
@@ -96,7 +99,7 @@ def _save_outputs(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
 
 def _differentiate_recursion(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     totals, *occupancies = ctx.saved_tensors
-    return *final([x * upstream[:, None, None] for x in occupancies], totals), None, None
+    return *final([x * upstream[..., None, None] for x in occupancies], totals), None, None
 
 
 recursion = operators.define(
@@ -107,6 +110,29 @@ recursion = operators.define(
     host=True,
 )
 torch.library.register_autograd("gornnt::k2_recursion", _differentiate_recursion, setup_context=_save_outputs)
+
+
+def _joint_recursion(px: Tensor, py: Tensor, boundary: Tensor | None, validate: bool) -> tuple[Tensor, ...]:
+    """The scores' terms are stacked. Each gets its expected sum along a path, and the first the rest."""
+    dtype = steps.empty_costs([px], (0,)).dtype
+    totals, px_grad, py_grad = _recursion(px.sum(0, dtype=dtype), py.sum(0, dtype=dtype), boundary, validate)
+    # An arc that no path takes may score -inf, or be padding.
+    shares = (px * px_grad).masked_fill_(px_grad == 0, 0).sum((2, 3))
+    shares += (py * py_grad).masked_fill_(py_grad == 0, 0).sum((2, 3))
+    shares[0] = totals - shares[1:].sum(0)
+    return shares, px_grad, py_grad
+
+
+joint_recursion = operators.define(
+    "k2_joint_recursion",
+    "(Tensor px, Tensor py, Tensor? boundary, bool validate) -> (Tensor, Tensor, Tensor)",
+    _joint_recursion,
+    lambda px, py, *_: (steps.empty_costs([px], px.shape[:2]), *_fake_recursion(px[0], py[0])[1:]),
+    host=True,
+)
+torch.library.register_autograd(
+    "gornnt::k2_joint_recursion", _differentiate_recursion, setup_context=_save_outputs
+)
 
 
 def prune_ranges(
@@ -131,7 +157,9 @@ def prune_ranges(
         )
         if not direct:
             raise RuntimeError(f"{message}, and a traced call cannot widen it")
-        warnings.warn(f"{message}: widening it", stacklevel=3)
+        if width not in _widened:
+            warnings.warn(f"{message}: widening it, as for any later batch that needs it", stacklevel=3)
+            _widened.add(width)
         width = needed
     ends = (b.frames, b.labels) if b.starts is None else (b.frames + b.starts[0], b.labels + b.starts[1])
     o = Options(rnnt_type="regular" if regular else "modified", validate=False)
