@@ -86,7 +86,7 @@ typedef struct rnnt_problem {
   int32_t log_probs;       /* the input is log-probabilities: apply no softmax */
   int32_t hat;             /* score the blank with a sigmoid, and the labels with a softmax without it */
   int32_t zero_infinity;   /* an utterance with no path costs 0, not +inf */
-  int32_t skip_validation; /* a bad length, label, window or range gives a NaN cost and zero gradient, and no wait */
+  int32_t skip_validation; /* a bad length, label, window or range gives a NaN cost and zero gradient, and no wait for the check */
 
   /* For a joiner. */
   double dropout;

@@ -97,5 +97,7 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
 
 
-def test_the_readme_lists_every_page():
-    assert [p for p in PAGES[1:] if f"]({p})" not in (ROOT / "README.md").read_text()] == []
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    pages = [page.removeprefix("docs/") for page in PAGES if not page.endswith("README.md")]
+    assert [page for page in pages if f"]({page})" not in index] == []
