@@ -58,6 +58,11 @@ type Joiner struct {
 	Activation Activation
 	// Dropout is the probability that a unit is zeroed, decided by [Options.Seed].
 	Dropout float64
+	// AdapterDropout fuses a LoRA adapter that has dropout. If it is above 0, H must be even, and the second
+	// half of the hidden units is the adapter's copy of the first: unit H/2 + h has the Dropout mask of unit h,
+	// and is also zeroed, independently, with this probability. For the logits W h + BA (m * h), give
+	// Encoder and Predictor each joined with itself, and the Weight [W, BA].
+	AdapterDropout float64
 	// SkipThreshold lets Backward leave out the cells that paths visit with a lower
 	// probability. If nil it is 2^-24 / (U+1), so that a frame loses less probability
 	// than float32 can resolve beside 1. Forward leaves out cells that are proven to be
@@ -69,7 +74,7 @@ type Joiner struct {
 	TF32 bool
 	// NegativeSlope is LeakyReLU's slope below 0, and 0 stands for 0.01. For a slope of 0, use ReLU.
 	NegativeSlope float64
-	// Report is written by [Loss], [Forward], [Align] and [Posteriors]. [Backward] ignores it.
+	// Report is written by [Loss], [Forward], [Align], [AlignLabels] and [Posteriors]. [Backward] ignores it.
 	Report Report
 }
 
@@ -84,6 +89,20 @@ type Report struct {
 	// ErrorBound, which is typed as costs are, receives a proven bound on how far leaving out the
 	// other cells lowered the cost. It is 0 for a cost that is not finite, and in [Align], which is exact.
 	ErrorBound Tensor
+}
+
+// An Alignment receives the results of [AlignLabels]. Name the fields: more may be added.
+type Alignment struct {
+	// Frames and Scores are those of [Align].
+	Frames, Scores Tensor
+	// Durations is optional, I32 and shaped as the targets. It receives the number of frames
+	// that each label's arc advances, and -1 wherever Frames does.
+	Durations Tensor
+	// LogProbs is optional, shaped as the targets and typed as costs are. It receives each label's
+	// log-probability in the cell where the path emits it: that of the token alone, with no delay penalty,
+	// sigma, duration or constrained blank. With HAT it includes log(1 - p(blank)). Padding gets 0.
+	// The labels of an utterance with no path get -Inf, and those of one with a bad row NaN.
+	LogProbs Tensor
 }
 
 // Gradients receives the results of [Backward], each shaped and typed as its input:

@@ -190,6 +190,10 @@ func (c *call) joiner(j *Joiner, o *Options) {
 		c.fail("negative_slope is %v: it must be finite", j.NegativeSlope)
 	case !probability(j.Dropout):
 		c.fail("dropout is %v: it must be from 0 to 1", j.Dropout)
+	case !probability(j.AdapterDropout):
+		c.fail("adapter_dropout is %v: it must be from 0 to 1", j.AdapterDropout)
+	case j.AdapterDropout > 0 && out.Hidden%2 != 0:
+		c.fail("encoder_out has H = %d: with adapter_dropout it must be even, since its second half is the adapter's", out.Hidden)
 	case !probability(out.SkipBelow):
 		c.fail("skip_threshold is %v: it must be from 0 to 1", out.SkipBelow)
 	case j.MemoryBudget < 0:
@@ -197,7 +201,7 @@ func (c *call) joiner(j *Joiner, o *Options) {
 	case o.LogProbs:
 		c.fail("a joiner needs fused_log_softmax: its output is logits, not log-probabilities")
 	default:
-		out.Dropout = backend.NewDropout(j.Dropout, o.Seed)
+		out.Dropout = backend.NewDropout(j.Dropout, j.AdapterDropout, out.Hidden, o.Seed)
 	}
 }
 

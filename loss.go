@@ -30,7 +30,7 @@ func Loss(ctx context.Context, b Batch, o Options, costs Tensor, grads Gradients
 // Forward writes minus the log-probability of each transcript to costs, which is
 // (B), or one element if the options reduce. Costs are F32, or F64 for F64 input.
 //
-// An utterance with no path costs +Inf, and a cost beyond 2^32 counts as no path.
+// An utterance with no path costs +Inf, and a cost above 2^32 counts as no path.
 // One with NaN or +Inf in a row of its lattice costs NaN.
 func Forward(ctx context.Context, w *Workspace, b Batch, o Options, costs Tensor) error {
 	c := newForwardCall(&b, &o)
@@ -49,7 +49,7 @@ func Forward(ctx context.Context, w *Workspace, b Batch, o Options, costs Tensor
 // noticed, and give a wrong gradient.
 //
 // Padding, and an utterance with no path, get zeros. An utterance whose cost is
-// NaN, or whose upstream gradient is not finite, gets NaN.
+// NaN or below -2^40, or whose upstream gradient is not finite, gets NaN.
 func Backward(ctx context.Context, w *Workspace, b Batch, o Options, upstream Tensor, grads Gradients) error {
 	c := newCall(&b, &o)
 	var up backend.Mem
@@ -69,16 +69,25 @@ func Backward(ctx context.Context, w *Workspace, b Batch, o Options, upstream Te
 // scores, which is (B) and typed as costs are, receives the path's log-probability.
 // With no path the score is -Inf, with a bad row it is NaN, and every frame is -1.
 func Align(ctx context.Context, w *Workspace, b Batch, o Options, frames, scores Tensor) error {
+	return AlignLabels(ctx, w, b, o, Alignment{Frames: frames, Scores: scores})
+}
+
+// AlignLabels is [Align], and can also write each label's duration and log-probability.
+func AlignLabels(ctx context.Context, w *Workspace, b Batch, o Options, a Alignment) error {
 	c := newForwardCall(&b, &o)
-	f := c.output("frames", frames, I32, "(B, U)", c.Batch, c.TargetWidth)
-	s := c.output("scores", scores, c.costType(), "(B)", c.Batch)
-	return w.run(ctx, c, overwrite, func(d backend.Backend, p *backend.Problem) error { return d.Align(ctx, p, f, s) })
+	out := backend.Alignment{
+		Frames:    c.output("frames", a.Frames, I32, "(B, U)", c.Batch, c.TargetWidth),
+		Scores:    c.output("scores", a.Scores, c.costType(), "(B)", c.Batch),
+		Durations: c.optionalOutput("label_durations", a.Durations, I32, "(B, U)", c.Batch, c.TargetWidth),
+		LogProbs:  c.optionalOutput("label_log_probs", a.LogProbs, c.costType(), "(B, U)", c.Batch, c.TargetWidth),
+	}
+	return w.run(ctx, c, overwrite, func(d backend.Backend, p *backend.Problem) error { return d.Align(ctx, p, out) })
 }
 
 // Posteriors writes the probability that a path leaves each cell by a blank, and by
 // a label, of any duration. Both are (B, T, U+1), or (N) for packed logits, and typed as costs are.
 // Padding, and an utterance with no path, get zeros. The cells of one with a bad row get NaN.
-// With a Joiner the error is absolute, so a tiny posterior can be many times too high unless SkipThreshold is 0.
+// With a Joiner they count the paths through computed cells, so a cell that was left out gets 0.
 func Posteriors(ctx context.Context, w *Workspace, b Batch, o Options, blank, label Tensor) error {
 	c := newForwardCall(&b, &o)
 	bl, la := c.cellOutput("blank", blank), c.cellOutput("label", label)

@@ -72,6 +72,7 @@ func TestAJoinerIsChecked(t *testing.T) {
 		"activation is 8, which is not tanh, relu, sigmoid, gelu, gelu_tanh, silu, leaky_relu or identity": func(r *request) { r.Joiner.Activation = 8 },
 		"negative_slope is NaN":          func(r *request) { r.Joiner.NegativeSlope = math.NaN() },
 		"report_cells has type int32":    func(r *request) { r.Joiner.Report.Cells = rnnt.Host(make([]int32, 2)) },
+		"adapter_dropout is -1":          func(r *request) { r.Joiner.AdapterDropout = -1 },
 		"dropout is 1.5":                 func(r *request) { r.Joiner.Dropout = 1.5 },
 		"skip_threshold is -1":           func(r *request) { r.Joiner.SkipThreshold = new(-1.0) },
 		"memory_budget is -1":            func(r *request) { r.Joiner.MemoryBudget = -1 },

@@ -26,7 +26,7 @@ type Workspace struct {
 // scratch may be left out where its size is 0.
 //
 // A GPU does not wait to read state, so there a [Backward] that follows no matching
-// [Forward] may write NaN instead of returning an error.
+// [Forward], or follows a Backward in place, may write NaN instead of returning an error.
 func WorkspaceIn(state, scratch Tensor) *Workspace {
 	return &Workspace{state: state, scratch: scratch, borrowed: true}
 }
@@ -92,7 +92,7 @@ func (w *Workspace) run(ctx context.Context, c *call, s step, do func(backend.Ba
 	case w.fingerprint != c.Fingerprint() || w.state.device != c.device:
 		return backend.ErrStaleState
 	case w.exhausted:
-		return invalidf("an earlier Backward wrote the gradient over the logits: compute them again, and call Forward")
+		return backend.ErrLogitsOverwritten
 	}
 	c.State = w.reserve(c, "the workspace's state", &w.state, c.StateLayout().Bytes)
 	c.Scratch = w.reserve(c, "the workspace's scratch", &w.scratch, c.device.backend.ScratchBytes(&c.Problem))

@@ -98,7 +98,7 @@ func (c *converter) batch(p *C.rnnt_problem) rnnt.Batch {
 	b.Joiner = &rnnt.Joiner{
 		Encoder: encoder, Predictor: predictor, Weight: weight, Bias: bias,
 		Activation: rnnt.Activation(p.activation), Dropout: float64(p.dropout), MemoryBudget: int(p.memory_budget), TF32: p.tf32 != 0,
-		NegativeSlope: float64(p.negative_slope), Report: report,
+		NegativeSlope: float64(p.negative_slope), AdapterDropout: float64(p.adapter_dropout), Report: report,
 	}
 	if p.has_skip_threshold != 0 {
 		b.Joiner.SkipThreshold = new(float64(p.skip_threshold))
@@ -130,6 +130,13 @@ func (c *converter) durations(name string, values *C.int64_t, count C.size_t) (o
 		}
 	}
 	return out
+}
+
+func (c *converter) alignment(p *C.rnnt_problem, frames, scores rnnt.Tensor) rnnt.Alignment {
+	return rnnt.Alignment{
+		Frames: frames, Scores: scores,
+		Durations: c.tensor("label_durations", &p.label_durations), LogProbs: c.tensor("label_log_probs", &p.label_log_probs),
+	}
 }
 
 func (c *converter) workspace(w *C.rnnt_workspace) *rnnt.Workspace {

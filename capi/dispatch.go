@@ -68,6 +68,7 @@ func dispatch(ctx context.Context, call *C.shim_call) (err error) {
 	batch, options, w := c.batch(&call.problem), c.options(&call.problem), c.workspace(&call.workspace)
 	names := parameters[call.function]
 	first, second, grads := c.tensor(names[0], &call.first), c.tensor(names[1], &call.second), c.gradients(&call.gradients, &call.problem)
+	alignment := c.alignment(&call.problem, first, second)
 	if c.err != nil {
 		return c.err
 	}
@@ -77,7 +78,7 @@ func dispatch(ctx context.Context, call *C.shim_call) (err error) {
 	case C.SHIM_BACKWARD:
 		return rnnt.Backward(ctx, w, batch, options, first, grads)
 	case C.SHIM_ALIGN:
-		return rnnt.Align(ctx, w, batch, options, first, second)
+		return rnnt.AlignLabels(ctx, w, batch, options, alignment)
 	case C.SHIM_POSTERIORS:
 		return rnnt.Posteriors(ctx, w, batch, options, first, second)
 	case C.SHIM_PRUNE_RANGES:

@@ -19,7 +19,7 @@ extern "C" {
 #endif
 
 /* Rises when functions or fields are added. A library serves every version up to its own. */
-#define RNNT_ABI_VERSION 2
+#define RNNT_ABI_VERSION 3
 
 typedef enum rnnt_status {
   RNNT_OK = 0,
@@ -107,6 +107,14 @@ typedef struct rnnt_problem {
   rnnt_tensor ranges;       /* (B, T, S), optional: each frame's consecutive columns. logits is then (B, T, S, V) */
   rnnt_tensor blank_scores; /* (B, T, U+1). With label_scores, in place of logits and targets: each arc's score, or -inf */
   rnnt_tensor label_scores; /* (B, T, U), of the same floating-point type */
+
+  /* Since version 3. If adapter_dropout is above 0, a joiner's H must be even, and the second half of its hidden units is
+   * a LoRA adapter's copy of the first: unit H/2 + h has the dropout mask of unit h, and is also dropped, independently,
+   * with this probability. The two tensors are optional outputs of rnnt_align, shaped as targets. Other functions ignore them. */
+  double adapter_dropout;
+  rnnt_tensor label_durations; /* RNNT_I32: the frames that each label's arc advances; -1 in padding or with no path */
+  rnnt_tensor label_log_probs; /* typed as costs are: each label's token log-probability where the path emits it, with no
+                                * penalty, sigma or duration; 0 in padding, -inf with no path, and NaN with a bad row */
 } rnnt_problem;
 
 /* Memory on the problem's device, aligned to 8 bytes. Only state must be kept from forward to backward. */
@@ -140,23 +148,24 @@ rnnt_status rnnt_set_interrupt(int (*check)(void *data), void *data);
 rnnt_status rnnt_workspace_size(const rnnt_problem *problem, rnnt_workspace *workspace);
 
 /* Writes the costs: (B), or one element if they are reduced; RNNT_F32, or RNNT_F64 for such input.
- * An utterance with no path, or a cost beyond 2^32, costs +inf, and one with NaN or +inf in a row costs NaN. */
+ * An utterance with no path, or a cost above 2^32, costs +inf, and one with NaN or +inf in a row costs NaN. */
 rnnt_status rnnt_forward(const rnnt_problem *problem, const rnnt_workspace *workspace, const rnnt_tensor *costs);
 
 /* Writes the gradients of the problem that the workspace last saw in rnnt_forward. upstream is shaped and
- * typed as the costs are, or NULL for ones. After no rnnt_forward, other shapes, or other options that change the
+ * typed as the costs are, or NULL for ones. After no rnnt_forward, a gradient in place, other shapes, or other options that change the
  * lattice, its scores or the reduction, the result is an error, or on a GPU it may be NaN. clamp, fastemit_lambda and
  * skip_threshold may differ, but a cell that rnnt_forward left out stays out. Other values in the tensors cannot be noticed. */
 rnnt_status rnnt_backward(const rnnt_problem *problem, const rnnt_workspace *workspace, const rnnt_tensor *upstream,
                           const rnnt_gradients *gradients);
 
 /* Finds each best (Viterbi) path. frames, RNNT_I32 and shaped as targets, receives each label's frame, and -1 in
- * padding or with no path. scores, (B) and typed as costs are, receives the path's log-probability. */
+ * padding or with no path. scores, (B) and typed as costs are, receives the path's log-probability.
+ * It also fills the problem's label_durations, label_log_probs and report, where those are given. */
 rnnt_status rnnt_align(const rnnt_problem *problem, const rnnt_workspace *workspace, const rnnt_tensor *frames,
                        const rnnt_tensor *scores);
 
 /* Writes the probability that a path leaves each cell by a blank, and by a label: (B, T, U+1), or (N) for packed logits,
- * typed as costs are. With a joiner, a tiny one can be many times too high unless the skip threshold is 0. */
+ * typed as costs are. With a joiner, they count the paths through computed cells, so a cell that was left out gets 0. */
 rnnt_status rnnt_posteriors(const rnnt_problem *problem, const rnnt_workspace *workspace, const rnnt_tensor *blank,
                             const rnnt_tensor *label);
 

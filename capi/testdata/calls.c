@@ -100,6 +100,15 @@ static void test_functions(void) {
   OK(rnnt_align(&b.p, &b.w, &where, &b.out));
   CHECK(frames[0] == 1 && frames[1] == -1);
   NEAR(b.costs[0], -log(32));
+
+  /* Version 3: each label's duration and log-probability. */
+  int32_t durations[B * U];
+  float log_probs[B * U];
+  b.p.label_durations = b.p.label_log_probs = where;
+  b.p.label_durations.data = durations, b.p.label_log_probs.data = log_probs, b.p.label_log_probs.dtype = RNNT_F32;
+  OK(rnnt_align(&b.p, &b.w, &where, &b.out));
+  CHECK(durations[0] == 0 && durations[1] == -1 && log_probs[1] == 0);
+  NEAR(log_probs[0], log(0.5));
 }
 
 /* Each layout holds the batch of describe, or a part of its lattice. */
@@ -277,6 +286,13 @@ static void test_joiner(void) {
   step(&fused);
   NEAR(fused.costs[0], first);
   CHECK(cells[0] == T * (U + 1) && cells[1] == 1 && !memcmp(cells, computed, sizeof cells) && bounds[0] == 0 && bounds[1] == 0);
+  int32_t frames[B * U];
+  cells[0] = -1;
+  OK(rnnt_align(&fused.p, &fused.w, &(rnnt_tensor){frames, RNNT_I32, 2, {B, U}}, &fused.out));
+  CHECK(cells[0] == T * (U + 1));
+  fused.p.adapter_dropout = 2;
+  REFUSED(forward(&fused), "adapter_dropout is 2");
+  fused.p.adapter_dropout = 0;
   plain.p.report_cells = fused.p.report_cells;
   REFUSED(forward(&plain), "a report needs a joiner");
 

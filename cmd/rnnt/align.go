@@ -25,6 +25,7 @@ var plotFormats = map[string]func(plot.Figure, io.Writer) error{".png": plot.Fig
 
 type alignFlags struct {
 	*settings
+	perLabel   bool
 	plot       string
 	utterances intList
 }
@@ -46,6 +47,7 @@ it emits each label. --plot draws it over the probability that each cell is visi
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
+	flags.BoolVar(&f.perLabel, "per-label", false, "print a line for each label, with its duration and log-probability")
 	flags.StringVar(&f.plot, "plot", "", "draw the lattices in this .png or .svg `file`")
 	must(cmd.MarkFlagFilename("plot", "png", "svg"))
 	flags.Var(&f.utterances, "utterances", fmt.Sprintf("the utterances to draw, counted from 0 (default the first %d)", defaultLattices))
@@ -58,6 +60,9 @@ it emits each label. --plot draws it over the probability that each cell is visi
 type alignReport struct {
 	Frames [][]int32 `json:"frames"` // with -1 in padding
 	Scores []number  `json:"scores"`
+	// These are shaped as Frames, with -1 and 0 in padding.
+	Durations [][]int32  `json:"durations"`
+	LogProbs  [][]number `json:"log_probs"`
 }
 
 func runAlign(cmd *cobra.Command, f *alignFlags, path string) error {
@@ -110,6 +115,9 @@ func runAlign(cmd *cobra.Command, f *alignFlags, path string) error {
 	if wantsJSON(cmd) {
 		return printJSON(cmd, report)
 	}
+	if f.perLabel {
+		return report.printLabels(cmd.OutOrStdout(), j)
+	}
 	return report.print(cmd.OutOrStdout(), j)
 }
 
@@ -129,18 +137,27 @@ func chooseUtterances(asked []int, batch int) ([]int, error) {
 
 func (j *job) align() (r alignReport) {
 	frames, scores := j.result("frames", tensorfile.Int32, j.targets.Shape...), j.result("scores", j.costType(), len(j.frames))
+	durations, logProbs := j.result("durations", tensorfile.Int32, j.targets.Shape...), j.result("log_probs", j.costType(), j.targets.Shape...)
 	j.compute(func(out []rnnt.Tensor) error {
-		return rnnt.Align(j.ctx, &j.workspace, j.batch, j.options, out[0], out[1])
-	}, frames, scores)
+		return rnnt.AlignLabels(j.ctx, &j.workspace, j.batch, j.options, rnnt.Alignment{Frames: out[0], Scores: out[1], Durations: out[2], LogProbs: out[3]})
+	}, frames, scores, durations, logProbs)
 	if j.err != nil {
 		return r
 	}
-	r.Scores = numbers(scores)
-	all, width := tensorfile.Elements[int32](frames), frames.Shape[1]
-	for b := range r.Scores {
-		r.Frames = append(r.Frames, append([]int32{}, all[b*width:(b+1)*width]...))
+	batch := len(j.frames)
+	return alignReport{
+		Scores: numbers(scores), Frames: byUtterance(tensorfile.Elements[int32](frames), batch),
+		Durations: byUtterance(tensorfile.Elements[int32](durations), batch), LogProbs: byUtterance(numbers(logProbs), batch),
 	}
-	return r
+}
+
+// byUtterance cuts an array into equal rows. An empty row is not nil, so that JSON has a list for it.
+func byUtterance[T any](all []T, batch int) (rows [][]T) {
+	width := len(all) / batch
+	for b := range batch {
+		rows = append(rows, append([]T{}, all[b*width:(b+1)*width]...))
+	}
+	return rows
 }
 
 // lattices describes some utterances for a picture.
@@ -192,7 +209,7 @@ func (j *job) cellsOf(b int) (frames, labels, first, pitch int) {
 	return frames, pitch - 1, min(first, rows-frames*pitch), pitch
 }
 
-// labelAdvance is the fewest frames that a label advances by. An alignment does not tell TDT's durations.
+// labelAdvance is the fewest frames that a label advances by.
 func labelAdvance(o rnnt.Options) int {
 	switch {
 	case len(o.Durations) > 0:
@@ -220,6 +237,20 @@ func (r alignReport) print(w io.Writer, j *job) error {
 			text = cmp.Or(join(r.Frames[b][:j.labels[b]], " "), "(no labels)")
 		}
 		rows = append(rows, append(j.utteranceCells(b), score.String(), text))
+	}
+	return printTable(w, rows)
+}
+
+func (r alignReport) printLabels(w io.Writer, j *job) error {
+	rows := [][]string{{"utterance", "label", "frame", "duration", "log-probability"}}
+	for b, score := range r.Scores {
+		if flaw := j.flaw(score); flaw != "" {
+			rows = append(rows, []string{fmt.Sprint(b), "", "", "", "(" + flaw + ")"})
+			continue
+		}
+		for u := range j.labels[b] {
+			rows = append(rows, []string{fmt.Sprint(b), fmt.Sprint(u), fmt.Sprint(r.Frames[b][u]), fmt.Sprint(r.Durations[b][u]), r.LogProbs[b][u].String()})
+		}
 	}
 	return printTable(w, rows)
 }

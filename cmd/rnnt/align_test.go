@@ -74,6 +74,20 @@ func TestAlignTakesEachLattice(t *testing.T) {
 	}
 }
 
+func TestAlignShowsEachLabel(t *testing.T) {
+	got := resultsOf(t, "align", sample, "--rnnt-type", "modified")
+	if want := []int{1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1}; !reflect.DeepEqual(got.Durations[1], want) {
+		t.Errorf("the durations are %v, want %v", got.Durations[1], want)
+	}
+	if p := got.LogProbs[1]; !(got.Scores[1] < p[7] && p[7] < 0) || p[8] != 0 {
+		t.Errorf("the log-probabilities are %v, on a path that scores %v", p, got.Scores[1])
+	}
+	lines := strings.Split(strings.TrimSpace(succeed(t, "align", sample, "--per-label")), "\n")
+	if last := strings.Fields(lines[len(lines)-1]); len(lines) != 1+11+8 || !reflect.DeepEqual(last[:4], []string{"1", "7", "31", "0"}) {
+		t.Errorf("got %q", lines)
+	}
+}
+
 func TestPictureShowsTheAskedUtterance(t *testing.T) {
 	s := newSettings()
 	j := load(t.Context(), sample, s, ok(s.open()), newBudget())

@@ -57,9 +57,10 @@ func (f *float) UnmarshalJSON(text []byte) error {
 
 // results holds what loss and align print.
 type results struct {
-	Costs, Scores []float
-	Loss          float
-	Frames        [][]int
+	Costs, Scores     []float
+	Loss              float
+	Frames, Durations [][]int
+	LogProbs          [][]float `json:"log_probs"`
 }
 
 func resultsOf(t *testing.T, args ...string) results {

@@ -45,12 +45,12 @@ type Backend interface {
 	ScratchBytes(p *Problem) int
 	// Forward fills p.State and writes the costs: p.Batch of them, or one if p reduces.
 	Forward(ctx context.Context, p *Problem, costs Mem) error
-	// Backward writes every element of the gradients that are present, and leaves
-	// p.State as it was. It reads lengths, labels and ranges from p.State. upstream is
+	// Backward writes every element of the gradients that are present, and leaves p.State as it was,
+	// unless the gradient replaces the logits: then the state becomes stale. It reads lengths, labels and ranges from p.State. upstream is
 	// shaped as the costs are; absent, it stands for ones.
 	Backward(ctx context.Context, p *Problem, upstream Mem, grads Gradients) error
-	// Align writes int32 frames (Batch, TargetWidth) and scores (Batch) of the Viterbi path.
-	Align(ctx context.Context, p *Problem, frames, scores Mem) error
+	// Align describes the Viterbi path.
+	Align(ctx context.Context, p *Problem, out Alignment) error
 	// Posteriors writes, for each cell, the summed posteriors of its blank arcs and of its label arcs.
 	Posteriors(ctx context.Context, p *Problem, blank, label Mem) error
 	// PruneRanges writes p.Ranges. It needs no workspace, and never waits.
@@ -63,6 +63,13 @@ type Gradients struct {
 	Logits                           Mem
 	Encoder, Predictor, Weight, Bias Mem
 	BlankScores, LabelScores         Mem
+}
+
+// An Alignment is the outputs of Align, which package rnnt's explains.
+type Alignment struct {
+	Frames, Durations Mem // int32 (Batch, TargetWidth); Durations may be absent
+	LogProbs          Mem // the costs' type, (Batch, TargetWidth); may be absent
+	Scores            Mem // the costs' type, (Batch)
 }
 
 // A GPU is a Backend with memory of its own. Copies wait for all earlier work.

@@ -12,3 +12,14 @@ func ForceBounds(ctx context.Context) context.Context {
 
 // BoundsForced reports whether ctx comes from ForceBounds.
 func BoundsForced(ctx context.Context) bool { return ctx.Value(forcedBounds{}) != nil }
+
+type shownBounds struct{}
+
+// ShowBounds returns a context under which a joiner's posteriors count the paths through
+// cells that have only bounds. That is how the conformance suite sees the bounds themselves.
+func ShowBounds(ctx context.Context) context.Context {
+	return context.WithValue(ctx, shownBounds{}, true)
+}
+
+// BoundsShown reports whether ctx comes from ShowBounds.
+func BoundsShown(ctx context.Context) bool { return ctx.Value(shownBounds{}) != nil }

@@ -61,34 +61,59 @@ type Report struct {
 }
 
 // Dropout is a mask that is a function of the position, so that it is never
-// stored and is the same on every device. kernels/joiner.cuh has its twin.
+// stored and is the same on every device. kernels/activations.cuh has its twin.
 type Dropout struct {
-	Key   uint64
-	Below uint32  // a unit is dropped if its 16 random bits are less; 0 keeps all
-	Scale float64 // multiplies the units that are kept
+	Key uint64
+	// Mask applies to every hidden unit. Unit AdapterFrom + h shares the random bits of unit h.
+	Mask
+	// Adapter also applies to the units from AdapterFrom on, each with random bits of its own.
+	Adapter Mask
+	// AdapterFrom is half the hidden size if the second half is an adapter's copy of the first, and otherwise all of it.
+	AdapterFrom int
 }
 
-// NewDropout rounds the probability p to a multiple of 2^-16.
-func NewDropout(p float64, seed uint64) Dropout {
-	d := Dropout{Below: uint32(math.Round(p * (1 << 16)))}
-	if d.Below < 1<<16 {
-		d.Scale = 1 / (1 - float64(d.Below)/(1<<16))
+// A Mask drops hidden activations with one probability.
+type Mask struct {
+	Below uint32  // an activation is dropped if its 16 random bits are less; 0 keeps all
+	Scale float64 // multiplies the activations that are kept
+}
+
+// newMask rounds the probability p to a multiple of 2^-16.
+func newMask(p float64) Mask {
+	m := Mask{Below: uint32(math.Round(p * (1 << 16)))}
+	if m.Below < 1<<16 {
+		m.Scale = 1 / (1 - float64(m.Below)/(1<<16))
 	}
-	if d.Below > 0 {
+	return m
+}
+
+// NewDropout describes the dropout of a joiner with the given hidden size, which is even if adapter is above 0.
+func NewDropout(p, adapter float64, hidden int, seed uint64) Dropout {
+	d := Dropout{Mask: newMask(p), Adapter: newMask(adapter), AdapterFrom: hidden}
+	if adapter > 0 {
+		d.AdapterFrom = hidden / 2
+	}
+	if d.Active() {
 		d.Key = Mix(seed)
 	}
 	return d
 }
+
+// Active reports whether any activation can be dropped.
+func (d Dropout) Active() bool { return d.Below > 0 || d.Adapter.Below > 0 }
 
 // Row is the key of a cell, given by its index in the padded (Batch, Frames, Columns).
 func (d Dropout) Row(cell int) uint32 {
 	return mix32(mix32(uint32(cell)+uint32(d.Key)) ^ uint32(d.Key>>32))
 }
 
-// Keeps reports whether unit h of a row survives. Two neighbours share one hash.
-func (d Dropout) Keeps(row uint32, h int) bool {
-	return mix32(row+uint32(h>>1)*0x9e3779b9)>>(16*(h&1))&0xffff >= d.Below
+// Keeps reports whether the random bits of unit h of a row let it survive. Two neighbours share one hash.
+func (m Mask) Keeps(row uint32, h int) bool {
+	return mix32(RowFrom(row, h&^1))>>(16*(h&1))&0xffff >= m.Below
 }
+
+// RowFrom returns the key under which unit 0 has the random bits of a row's unit h, which is even.
+func RowFrom(row uint32, h int) uint32 { return row + uint32(h>>1)*0x9e3779b9 }
 
 // mix32 is the finaliser of MurmurHash3.
 func mix32(x uint32) uint32 {

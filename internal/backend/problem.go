@@ -11,9 +11,15 @@ const (
 	MaxArcs      = 2 * MaxDurations
 )
 
-// MaxCost is the largest absolute cost that an utterance may have. One beyond it counts as having no path, as
-// when a label is masked with -1e20: alpha and beta are so large there that float64 loses their differences.
-const MaxCost = 1 << 32
+// Where alpha and beta are very large, float64 loses their differences, which are the posteriors.
+const (
+	// MaxCost is the largest cost that an utterance may have. One above it counts as
+	// having no path, as when a label is masked with -1e20.
+	MaxCost = 1 << 32
+	// MaxTotal is the largest log-probability of all paths, which only unnormalized scores can reach, at which
+	// an utterance has posteriors. Above it the cost is still right, and the posteriors and the gradient are NaN.
+	MaxTotal = 1 << 40
+)
 
 // Reduction says how costs are combined. The values are those of rnnt.h.
 type Reduction int32
@@ -131,7 +137,7 @@ func (p *Problem) Fingerprint() uint64 {
 	h = Mix(h + math.Float64bits(p.Sigma))
 	h = Mix(h + math.Float64bits(p.DelayPenalty))
 	if j := p.Joiner; j != nil {
-		add(j.Hidden, int(j.Activation), int(j.Dropout.Below))
+		add(j.Hidden, int(j.Activation), int(j.Dropout.Below), int(j.Dropout.Adapter.Below), j.Dropout.AdapterFrom)
 		h = Mix(h + j.Dropout.Key)
 		h = Mix(h + math.Float64bits(j.NegativeSlope))
 	}
@@ -141,6 +147,9 @@ func (p *Problem) Fingerprint() uint64 {
 // ErrStaleState is what Backward returns for a State with the wrong Fingerprint.
 // A GPU, which does not wait to find out, fills the gradient with NaN instead.
 var ErrStaleState = Invalidf("the workspace does not hold the forward step of this batch and these options")
+
+// ErrLogitsOverwritten is what Backward returns after one that wrote the gradient in place. On a GPU it may be NaN too.
+var ErrLogitsOverwritten = Invalidf("an earlier Backward wrote the gradient over the logits: compute them again, and call Forward")
 
 // Mix is the output function of the SplitMix64 generator.
 func Mix(x uint64) uint64 {

@@ -53,6 +53,11 @@ func boundCases() (cases []Case) {
 			return append(models, newModel(47, dtype, single, regular, rnnt.Joiner{}, certain).leavingMostOut())
 		}), proven("dropout/"+dtype.String(), func() []model {
 			return []model{newModel(48, dtype, speech, tdt, rnnt.Joiner{Dropout: 0.2, MemoryBudget: 1}, 16)}
+		}), proven("adapter dropout/"+dtype.String(), func() []model {
+			return []model{
+				newModel(55, dtype, single, tdt, rnnt.Joiner{AdapterDropout: 0.2}, 16).spreadOver(16),
+				newModel(56, dtype, single, regular, rnnt.Joiner{Dropout: 0.1, AdapterDropout: 0.2}, 16).spreadOver(14),
+			}
 		}))
 	}
 	for _, durations := range [][]int{{0, 1}, {0, 1, 2, 3, 4, 5}} {
@@ -60,6 +65,9 @@ func boundCases() (cases []Case) {
 			return []model{newModel(42, rnnt.BF16, shape{[]int{8}, []int{3}, modelVocab, 0}, rnnt.Options{Durations: durations}, rnnt.Joiner{}, certain)}
 		}, (*problem).checkLoss))...)
 	}
+	cases = append(cases, quick(modelCase("tiny/posteriors", func() []model {
+		return []model{newModel(42, rnnt.F32, shape{[]int{8}, []int{3}, modelVocab, 0}, regular, rnnt.Joiner{}, certain)}
+	}, (*problem).checkPosteriors))...)
 	for i, v := range variants {
 		if !v.options.LogProbs {
 			cases = append(cases, proven("variants/"+v.name, func() []model {

@@ -42,6 +42,23 @@ func joinerCases() []Case {
 			}
 			return problems
 		})),
+		agreeInEachType("joiner/adapter dropout", func(dtype rnnt.DType) (problems []*problem) {
+			for i, half := range []int{1, 3, 4, 6, 8, 37, 64, 360} {
+				j := rnnt.Joiner{Activation: rnnt.Activation(i % 2), Dropout: 0.3 * float64(i%3), AdapterDropout: 0.4}
+				problems = append(problems, generate(56, dtype, tiny(7), rnnt.Options{Seed: uint64(i)}).withJoiner(2*half, j))
+			}
+			return append(problems, generate(57, dtype, tiny(7), regular).withJoiner(16, rnnt.Joiner{Activation: rnnt.ReLU, AdapterDropout: 1}))
+		}),
+		[]Case{{Name: "joiner/adapter dropout/an odd size", Run: func(d *rnnt.Device) error {
+			_, err := generate(57, rnnt.F32, tiny(7), regular).withJoiner(5, rnnt.Joiner{AdapterDropout: 0.1}).run(d, 0)
+			return refused(err, "with adapter_dropout it must be even")
+		}}},
+		quick(agree("joiner/adapter dropout/tiny", func() (problems []*problem) {
+			for _, half := range []int{3, 8} {
+				problems = append(problems, generate(58, rnnt.BF16, shape{[]int{2}, []int{1}, 3, 0}, regular).withJoiner(2*half, rnnt.Joiner{Dropout: 0.2, AdapterDropout: 0.4}))
+			}
+			return problems
+		})),
 		agreeInEachType("joiner/many tiles", func(dtype rnnt.DType) []*problem {
 			return one(long(dtype, rnnt.Options{Seed: 5, Reduction: rnnt.Mean}, rnnt.Joiner{MemoryBudget: 1, Dropout: 0.1, Activation: rnnt.ReLU}))
 		}),

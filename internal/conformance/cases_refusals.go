@@ -101,6 +101,7 @@ func refusalCases() (cases []Case) {
 	return append(cases,
 		Case{Name: "refusals/arguments", Run: checkMisuses},
 		Case{Name: "refusals/the state of another call", Run: checkStaleState},
+		Case{Name: "refusals/a second gradient in place", Run: checkSecondBackwardInPlace},
 	)
 }
 
@@ -134,6 +135,21 @@ func checkMisuses(d *rnnt.Device) error {
 	a.note(rnnt.Forward(ctx, w, good.Batch, good.Options, good.costs))
 	shifted := rnnt.Gradients{Logits: d.Wrap(good.Logits.Addr()+4, rnnt.F32, good.Logits.Shape()...)}
 	a.note(refused(rnnt.Backward(ctx, w, good.Batch, good.Options, rnnt.Tensor{}, shifted), "overlaps logits"))
+	return a.close()
+}
+
+// checkSecondBackwardInPlace wants an error, or NaN from a device that does not wait, in the caller's own workspace.
+func checkSecondBackwardInPlace(d *rnnt.Device) error {
+	a, ctx := &arena{device: d}, context.Background()
+	batch := generate(38, rnnt.F32, ragged(9), regular).overwritten().upload(a)
+	w, grads := a.workspace(batch, regular), rnnt.Gradients{Logits: batch.Logits}
+	a.note(rnnt.Forward(ctx, w, batch, regular, a.output("costs", rnnt.F32, 0, 3)))
+	a.note(rnnt.Backward(ctx, w, batch, regular, rnnt.Tensor{}, grads))
+	if err := rnnt.Backward(ctx, w, batch, regular, rnnt.Tensor{}, grads); err != nil {
+		a.note(refused(err, "wrote the gradient over the logits"))
+	} else if slices.ContainsFunc(a.read(batch.Logits), func(g float64) bool { return !math.IsNaN(g) }) {
+		a.note(errors.New("a second Backward took the first one's gradient for logits"))
+	}
 	return a.close()
 }
 

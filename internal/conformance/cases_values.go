@@ -115,6 +115,18 @@ func valueCases() []Case {
 			everything("no path", func() []*problem {
 				return []*problem{edit(regular, noPath), edit(rnnt.Options{ZeroInfinity: true, Reduction: rnnt.Mean}, noPath)}
 			}),
+			everything("a cost far below zero", func() (problems []*problem) {
+				for _, score := range []float64{1e9, 1e15} { // at the second, only the cost can be right
+					p := generateScores(18, rnnt.F32, tiny(2), regular)
+					p.eachRow(func(b, _, _ int, row []float64) {
+						if b == 1 {
+							row[0], row[1] = score, score
+						}
+					})
+					problems = append(problems, p)
+				}
+				return problems
+			}),
 			agree("clamp", func() []*problem {
 				return []*problem{generate(16, rnnt.F32, ragged(4), rnnt.Options{Clamp: 0.02}), edit(rnnt.Options{Clamp: 0.2, LogProbs: true}, noPath)}
 			}),

@@ -1,7 +1,6 @@
 package conformance
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/gornnt/rnnt"
 	"github.com/gornnt/rnnt/internal/backend"
-	"github.com/gornnt/rnnt/internal/reference"
 )
 
 // run calls Forward, then Backward the given number of times, and returns what was written.
@@ -171,82 +169,6 @@ func (p *problem) checkRepeatable(d *rnnt.Device) error {
 	}
 	return compare("the repeated costs and report", slices.Concat(second.costs, second.computed, second.errorBound),
 		slices.Concat(first.costs, first.computed, first.errorBound), tolerance{})
-}
-
-// checkAlign accepts any path that is as good as the Viterbi path.
-func (p *problem) checkAlign(d *rnnt.Device) error {
-	a := &arena{device: d}
-	batch := p.upload(a)
-	frames, scores := a.output("frames", rnnt.I32, 0, p.batch(), p.width), a.output("scores", costType(p.dtype), 0, p.batch())
-	readReport := p.askForReport(a, batch)
-	a.note(rnnt.Align(backend.ForceBounds(context.Background()), a.workspace(batch, p.options), batch, p.options, frames, scores))
-	gotFrames, gotScores, report := a.read(frames), a.read(scores), readReport()
-	if err := a.close(); err != nil {
-		return err
-	}
-	for b := range p.batch() {
-		s, path := p.solve(b), []int{}
-		if !p.costTolerance().allows(gotScores[b], s.BestScore) {
-			return fmt.Errorf("the score of utterance %d is %v, want %v", b, gotScores[b], s.BestScore)
-		}
-		for u, f := range gotFrames[b*p.width:][:p.width] {
-			if s.BestScore > -inf && u < p.labels[b] {
-				path = append(path, int(f))
-			} else if f != -1 {
-				return fmt.Errorf("frames[%d, %d] is %v, want -1", b, u, f)
-			}
-		}
-		if s.BestScore > -inf && !p.costTolerance().allows(reference.AlignedScore(s.Utterance, p.referenceOptions(), path), s.BestScore) {
-			return fmt.Errorf("the frames of utterance %d, %v, are not those of a Viterbi path", b, path)
-		}
-	}
-	return p.checkReport(report, true)
-}
-
-func (p *problem) checkPosteriors(d *rnnt.Device) error {
-	a := &arena{device: d}
-	batch, shape := p.upload(a), []int{p.batch(), p.maxFrames, p.columns}
-	if p.isPacked() {
-		shape = p.rowShape
-	}
-	blank, label := a.output("blank", costType(p.dtype), 0, shape...), a.output("label", costType(p.dtype), 0, shape...)
-	readReport := p.askForReport(a, batch)
-	a.note(rnnt.Posteriors(backend.ForceBounds(context.Background()), a.workspace(batch, p.options), batch, p.options, blank, label))
-	gotBlank, gotLabel, reported := a.read(blank), a.read(label), readReport()
-	if p.isPacked() {
-		gotBlank, gotLabel = p.unpack(a, gotBlank, 1), p.unpack(a, gotLabel, 1)
-	}
-	if err := a.close(); err != nil {
-		return err
-	}
-	wantBlank, wantLabel := make([]float64, len(gotBlank)), make([]float64, len(gotLabel))
-	for b := range p.batch() {
-		s := p.solve(b)
-		for t := range s.Blank {
-			for u := range s.Blank[t] {
-				i := p.cell(b, t, u)
-				if wantBlank[i], wantLabel[i] = s.Blank[t][u], s.Label[t][u]; math.IsNaN(s.Cost) {
-					wantBlank[i], wantLabel[i] = nan, nan
-				}
-			}
-		}
-	}
-	allowed := entryTolerance(costType(p.dtype))
-	if p.joiner != nil {
-		allowed.absolute = p.joinerError()
-	}
-	if err := compare("the blanks' posteriors", gotBlank, wantBlank, allowed); err != nil {
-		return err
-	}
-	if err := compare("the labels' posteriors", gotLabel, wantLabel, allowed); err != nil {
-		return err
-	}
-	for _, check := range []func(report, []float64, []float64) error{p.checkSmallPosteriors, p.checkUpperBounds} {
-		if err := cmp.Or(check(reported, gotBlank, wantBlank), check(reported, gotLabel, wantLabel)); err != nil {
-			return err
-		}
-	}
-	return p.checkReport(reported, false)
 }
 
 func compare(what string, got, want []float64, allowed tolerance) error {

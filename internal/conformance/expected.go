@@ -24,6 +24,9 @@ type solved struct {
 	joiner reference.Joiner
 }
 
+// lacksPosteriors reports whether the posteriors and the gradient must be NaN.
+func (s solved) lacksPosteriors() bool { return !(s.Cost >= -0x1p40) }
+
 func (p *problem) referenceOptions() reference.Options {
 	o := p.options
 	if p.tokensOnly {
@@ -77,7 +80,7 @@ func (p *problem) solve(b int) (s solved) {
 
 func (p *problem) referenceJoiner(b int) reference.Joiner {
 	j := p.joiner
-	dropout := backend.NewDropout(j.Dropout, p.options.Seed)
+	dropout := backend.NewDropout(j.Dropout, j.AdapterDropout, j.hidden, p.options.Seed)
 	return reference.Joiner{
 		Encoder:       p.rows(j.encoder, b*p.maxFrames, p.frames[b], j.hidden),
 		Predictor:     p.rows(j.predictor, b*p.columns, p.labels[b]+1, j.hidden),
@@ -86,10 +89,16 @@ func (p *problem) referenceJoiner(b int) reference.Joiner {
 		Activation:    backend.ActivationNames[j.Activation],
 		NegativeSlope: j.negativeSlope(),
 		Mask: func(t, u, h int) float64 {
-			if dropout.Keeps(dropout.Row(p.cell(b, t, u)), h) {
-				return dropout.Scale
+			factor := func(m backend.Mask, h int) float64 {
+				if m.Keeps(dropout.Row(p.cell(b, t, u)), h) {
+					return m.Scale
+				}
+				return 0
 			}
-			return 0
+			if half := j.hidden / 2; j.AdapterDropout > 0 && h >= half {
+				return factor(dropout.Mask, h-half) * factor(dropout.Adapter, h)
+			}
+			return factor(dropout.Mask, h)
 		},
 	}
 }
@@ -149,7 +158,7 @@ func (p *problem) expected() outcome {
 
 func (p *problem) addGradient(want outcome, b int, s solved) {
 	weight := p.weight(b)
-	if math.IsNaN(s.Cost) || math.IsInf(weight, 0) {
+	if s.lacksPosteriors() || math.IsInf(weight, 0) {
 		weight = nan
 	}
 	add := func(name string, first, size int, rows [][]float64) {

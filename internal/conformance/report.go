@@ -1,11 +1,13 @@
 package conformance
 
 import (
+	"context"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/gornnt/rnnt"
+	"github.com/gornnt/rnnt/internal/backend"
 )
 
 // A report is a joiner's, as numbers.
@@ -83,14 +85,23 @@ func smallestOccupancies(s solved, n int) (sum float64) {
 	return sum
 }
 
+// pathRounding is how far rounding may move a path's score, in nats.
+func (p *problem) pathRounding() float64 { return max(1e-3, 4*p.joinerError()) }
+
 // checkSmallPosteriors holds each posterior to the error bound, apart from relative rounding. That is far below what
 // a cost or a gradient can show, so it notices a bound that is too low long before any result suffers.
+// However small a posterior is, it may not be too high by a factor.
 func (p *problem) checkSmallPosteriors(r report, got, want []float64) error {
-	if p.dtype != costType(p.dtype) {
-		return nil // rounded logits change a small posterior by a large factor
-	}
 	for b, bound := range r.errorBound {
 		first, end := p.cell(b, 0, 0), p.cell(b+1, 0, 0)
+		for i := first; i < end; i++ {
+			if !math.IsNaN(want[i]) && !(got[i] <= want[i]*math.Exp(bound+p.pathRounding())+1e-37) {
+				return fmt.Errorf("posterior %d is %v, above the true %v", i, got[i], want[i])
+			}
+		}
+		if p.dtype != costType(p.dtype) {
+			continue // rounded logits change a small posterior by a large factor
+		}
 		what := fmt.Sprintf("utterance %d's posteriors, whose error bound is %v,", b, bound)
 		if err := compare(what, got[first:end], want[first:end], tolerance{1.01*bound + 1e-30, 1e-3}); err != nil {
 			return err
@@ -99,14 +110,18 @@ func (p *problem) checkSmallPosteriors(r report, got, want []float64) error {
 	return nil
 }
 
-// checkUpperBounds wants no posterior below the true one, however small both are. Cells that were left out show
-// their bounds there, and no score being too low, no arc's paths can weigh too little.
-func (p *problem) checkUpperBounds(r report, got, want []float64) error {
-	rounding := max(1e-3, 4*p.joinerError()) // in nats, along a path
-	for b, bound := range r.errorBound {
-		for i := p.cell(b, 0, 0); i < p.cell(b+1, 0, 0); i++ {
-			if want[i] > 1e-30 && !(got[i] >= want[i]*math.Exp(-bound-rounding)) {
-				return fmt.Errorf("posterior %d is %v, below the true %v: some bound is not an upper bound", i, got[i], want[i])
+// checkUpperBounds asks for posteriors that count the paths through bounds, and wants none below the true one,
+// however small both are. If no score is too low, no arc's paths can weigh too little.
+func (p *problem) checkUpperBounds(d *rnnt.Device) error {
+	got, r, err := p.posteriors(backend.ShowBounds(context.Background()), d)
+	if err != nil {
+		return err
+	}
+	for arc, want := range p.expectedPosteriors() {
+		for i := range want {
+			bound := r.errorBound[i/p.cell(1, 0, 0)]
+			if want[i] > 1e-30 && !(got[arc][i] >= want[i]*math.Exp(-bound-p.pathRounding())) {
+				return fmt.Errorf("posterior %d is %v, below the true %v: some bound is not an upper bound", i, got[arc][i], want[i])
 			}
 		}
 	}

@@ -51,7 +51,7 @@ func (j *joiner[T]) moderateLayer(w *worker) bool {
 // moderateUnits relies on |f(x)| <= 1 + max(1, |NegativeSlope|) |x| for every activation f.
 func (j *joiner[T]) moderateUnits(w *worker, l *lattice) bool {
 	inputs := j.norm(w, j.Encoder, l.index*j.Frames, l.frames) + j.norm(w, j.Predictor, l.index*j.Columns, l.width)
-	return (math.Sqrt(float64(j.Hidden))+inputs)*max(1, math.Abs(j.NegativeSlope))*max(1, j.Dropout.Scale) < maxNorm
+	return (math.Sqrt(float64(j.Hidden))+inputs)*max(1, math.Abs(j.NegativeSlope))*max(1, j.Dropout.Scale)*max(1, j.Dropout.Adapter.Scale) < maxNorm
 }
 
 // norm is the Euclidean norm of some rows of an input. It is not finite if an entry is not.

@@ -51,10 +51,18 @@ func (Backend) Forward(ctx context.Context, p *backend.Problem, costs backend.Me
 	})
 }
 
+// overwritten is added to the state's fingerprint once the gradient has replaced the logits.
+const overwritten = 2
+
 // Backward implements [backend.Backend].
 func (Backend) Backward(ctx context.Context, p *backend.Problem, upstream backend.Mem, grads backend.Gradients) error {
 	return perform(ctx, p, func(j *job) {
-		if *j.fingerprint() != p.Fingerprint() {
+		switch *j.fingerprint() - p.Fingerprint() {
+		case 0:
+		case overwritten:
+			j.err = backend.ErrLogitsOverwritten
+			return
+		default:
 			j.err = backend.ErrStaleState
 			return
 		}
@@ -65,21 +73,20 @@ func (Backend) Backward(ctx context.Context, p *backend.Problem, upstream backen
 		case p.Layout == backend.Scores:
 			j.scoresGradient(grads.BlankScores, grads.LabelScores)
 		default:
+			if grads.Logits == p.Logits { // another Backward would take the gradient for logits
+				*j.fingerprint() = p.Fingerprint() + overwritten
+			}
 			j.logitsGradient(grads.Logits)
 		}
 	})
 }
 
 // Align implements [backend.Backend].
-func (Backend) Align(ctx context.Context, p *backend.Problem, frames, scores backend.Mem) error {
+func (Backend) Align(ctx context.Context, p *backend.Problem, out backend.Alignment) error {
 	return perform(ctx, p, func(j *job) {
 		j.viterbi = true
 		j.solve()
-		all := backend.Slice[int32](frames, p.Batch*p.TargetWidth)
-		j.eachLattice(func(_ *worker, l *lattice) {
-			l.backtrack(all[l.index*p.TargetWidth:][:p.TargetWidth])
-			simd.Matrix(scores.Host, p.DType.Wide(), 1).From(l.index, 0).Scatter([]float64{l.logProbability()}, nil)
-		})
+		j.eachLattice(func(w *worker, l *lattice) { w.writeAlignment(l, out) })
 	})
 }
 
@@ -87,6 +94,9 @@ func (Backend) Align(ctx context.Context, p *backend.Problem, frames, scores bac
 func (Backend) Posteriors(ctx context.Context, p *backend.Problem, blank, label backend.Mem) error {
 	return perform(ctx, p, func(j *job) {
 		j.solve()
+		if p.Joiner != nil && p.Layout != backend.Ranged && !backend.BoundsShown(ctx) {
+			j.removeBounds()
+		}
 		j.writePosteriors(simd.Matrix(blank.Host, p.DType.Wide(), 1), simd.Matrix(label.Host, p.DType.Wide(), 1))
 	})
 }
@@ -142,7 +152,7 @@ func (j *job) writePosteriors(blank, label simd.Rows) {
 		label.Zero(first, n)
 	}
 	j.eachRun(overCells, func(w *worker, l *lattice, r run, first int) {
-		switch l.status {
+		switch l.posteriorStatus() {
 		case poisoned:
 			blank.Poison(first, r.n)
 			label.Poison(first, r.n)
@@ -206,5 +216,5 @@ func (j *job) gradScale(l *lattice) (float64, status) {
 	if l.status != faulty && !(math.Abs(upstream[0]) <= math.MaxFloat64) {
 		return 0, poisoned
 	}
-	return upstream[0] / j.divisor, l.status
+	return upstream[0] / j.divisor, l.posteriorStatus()
 }

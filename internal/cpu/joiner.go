@@ -218,9 +218,26 @@ func (j *joiner[T]) activate(units, encoder []T, l *lattice, r run, i int) {
 	j.dropout(units, l.padded(r)+i)
 }
 
+// dropout masks a row of hidden activations, or of their gradient, given the cell's index in the padded batch.
 func (j *joiner[T]) dropout(x []T, cell int) {
-	if j.Dropout.Below > 0 {
-		j.layer.Drop(x, j.Dropout.Row(cell), j.Dropout.Below, T(j.Dropout.Scale))
+	d := &j.Dropout
+	if !d.Active() {
+		return
+	}
+	row, adapter := d.Row(cell), x[d.AdapterFrom:]
+	drop := func(x []T, row uint32, m backend.Mask) {
+		if m.Below > 0 && len(x) > 0 {
+			j.layer.Drop(x, row, m.Below, T(m.Scale))
+		}
+	}
+	drop(x[:d.AdapterFrom], row, d.Mask)
+	drop(adapter, row, d.Mask)
+	// The kernel starts at an even unit, so an odd half's last unit goes through it too, and is put back.
+	even := d.AdapterFrom &^ 1
+	if len(adapter) > 0 {
+		last := x[d.AdapterFrom-1]
+		drop(x[even:], backend.RowFrom(row, even), d.Adapter)
+		x[d.AdapterFrom-1] = last
 	}
 }
 

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"math"
-
 	"github.com/gornnt/rnnt/internal/backend"
 )
 
@@ -35,7 +33,7 @@ func (j *job) sweepAll() {
 		if l.status != sound {
 			continue
 		}
-		if l.total = l.beta()[0]; !(math.Abs(l.total) <= backend.MaxCost) {
+		if l.total = l.beta()[0]; l.total < -backend.MaxCost {
 			l.status, l.total = pathless, negInf
 		}
 	}
@@ -145,26 +143,6 @@ func (l *lattice) onward(k, t, u int) float64 {
 		return l.arcScore(k, cell)
 	}
 	return negInf
-}
-
-// backtrack writes the frame of each label, given the beta of Viterbi. Ties go to the earlier arc.
-func (l *lattice) backtrack(frames []int32) {
-	for u := range frames {
-		frames[u] = -1
-	}
-	for t, u := 0, 0; l.status == sound && t < l.frames; {
-		best, bestScore := 0, negInf
-		for k := range l.problem.Arcs {
-			if score := l.onward(k, t, u); score > bestScore {
-				best, bestScore = k, score
-			}
-		}
-		arc := &l.problem.Arcs[best]
-		if arc.Labels != 0 {
-			frames[u] = int32(t)
-		}
-		t, u = t+int(arc.Frames), u+int(arc.Labels)
-	}
 }
 
 // A cell's weight in the gradient is its occupancy plus the borrowed probability. These return their logs.

@@ -140,6 +140,9 @@ func (j *job) nextStage(l *lattice, round int) stage {
 	if l.status != sound || l.stage == allCells || l.stage == settled {
 		return settled
 	}
+	if l.posteriorStatus() != sound { // its occupancies say nothing
+		return allCells
+	}
 	minWeight, wanted, left := j.minWeight(), 0, 0
 	for t, old := range l.computed {
 		wanted += old.hull(l.likely(t, minWeight)).len() - old.len()
@@ -152,6 +155,22 @@ func (j *job) nextStage(l *lattice, round int) stage {
 		return allCells
 	}
 	return likelyCells
+}
+
+// removeBounds removes the arcs that have only upper bounds for scores, and runs the lattice pass again.
+// Posteriors that counted paths through those arcs could be many times too high.
+func (j *job) removeBounds() {
+	j.eachLattice(func(_ *worker, l *lattice) {
+		for t := range l.frames {
+			for _, s := range l.bounded(t) {
+				for k := 0; s.len() > 0 && k < len(j.Arcs); k++ {
+					fill(l.scores(k)[t*l.width:][s.from:s.to], negInf)
+					l.stage = allCells
+				}
+			}
+		}
+	})
+	j.sweepAll()
 }
 
 func (j *job) writeReport(r backend.Report) {

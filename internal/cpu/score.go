@@ -44,6 +44,9 @@ func (w *worker) score(l *lattice, r run, z simd.Rows, format rowFormat) {
 			normalize(w.blanks[i][:r.n], peak, logSum)
 		}
 	}
+	if w.viterbi { // an alignment has no gradient, and so no use for the peak
+		l.peak.From(l.row(r), 0).Scatter(label, nil)
+	}
 	w.restrictLabels(l, r, label)
 	if w.Durations > 0 {
 		finite = w.scoreDurations(z.From(0, format.tokens), r.n) && finite

@@ -143,6 +143,14 @@ func (l *lattice) row(r run) int {
 // labelsOf returns the labels of a run's cells. The last cell of a frame has none.
 func (l *lattice) labelsOf(r run) []int32 { return l.labels[r.u:min(r.u+r.n, len(l.labels))] }
 
+// posteriorStatus is the status of an utterance's posteriors, which can be lost where its cost is not.
+func (l *lattice) posteriorStatus() status {
+	if l.status == sound && !(l.total <= backend.MaxTotal) {
+		return poisoned
+	}
+	return l.status
+}
+
 // logProbability is minus the cost.
 func (l *lattice) logProbability() float64 {
 	switch {

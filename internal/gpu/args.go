@@ -11,7 +11,7 @@ type finishArgs struct{ costs uintptr }
 
 type latticeArgs struct{ threads, directions int32 }
 
-type traceArgs struct{ frames, scores uintptr }
+type traceArgs struct{ frames, scores, durations, logProbs, givenLabels uintptr }
 
 type posteriorsArgs struct{ blank, label uintptr }
 
@@ -52,10 +52,10 @@ type choice struct{ spans, rows, tallies uintptr }
 type report struct{ cells, computed, errorBound uintptr }
 
 type chooseForwardArgs struct {
-	choice                       choice
-	report                       report
-	logRequired, logWanted       float32
-	round, lastRound, viterbi, _ int32
+	choice                 choice
+	report                 report
+	logRequired, logWanted float32
+	round, lastRound       int32
 }
 
 type chooseBackwardArgs struct {

@@ -29,6 +29,7 @@ var (
 	viterbiKernel       = define[latticeArgs](launchSpec{name: "viterbi", threads: 1024})
 
 	traceKernel            = define[traceArgs](launchSpec{name: "trace", threads: kUtteranceThreads})
+	removeBoundsKernel     = define[noArgs](launchSpec{name: "remove_bounds", threads: kThreads})
 	posteriorsFloatKernel  = define[posteriorsArgs](launchSpec{name: "posteriors_float", threads: kThreads})
 	posteriorsDoubleKernel = define[posteriorsArgs](launchSpec{name: "posteriors_double", threads: kThreads})
 

@@ -116,8 +116,8 @@ func TestGoAndTheKernelsAgreeOnLayout(t *testing.T) {
 	for name, value := range map[string]any{
 		"sizeof(Vec)": vecBytes,
 		"kNone":       backend.None, "kSum": backend.Sum, "kMean": backend.Mean, "kMeanVolume": backend.MeanVolume,
-		"kMaxCost": int64(backend.MaxCost),
-		"kF32":     backend.F32, "kF16": backend.F16, "kBF16": backend.BF16, "kF64": backend.F64,
+		"kMaxCost": int64(backend.MaxCost), "kMaxTotal": int64(backend.MaxTotal),
+		"kF32": backend.F32, "kF16": backend.F16, "kBF16": backend.BF16, "kF64": backend.F64,
 		"kStoreNarrow": StoreNarrow, "kStoreWide": StoreWide, "kAddWide": AddWide,
 		"sizeof(FusedBarriers)": fusedBarrierBytes, "sizeof(Normalizer<float>)": normalizerBytes,
 		"sizeof(Span)": spanBytes, "sizeof(Interval)": intervalBytes, "sizeof(Utterance)": backend.UtteranceBytes,

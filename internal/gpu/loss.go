@@ -6,9 +6,19 @@ import (
 	"github.com/gornnt/rnnt/internal/backend"
 )
 
-// solve queues the check and the first two passes, over all paths or for the Viterbi path.
-// With costs to write, it leaves a state for Backward.
-func (q *queue) solve(viterbi bool, costs uintptr) {
+// A goal is what the first two passes are run for.
+type goal int
+
+const (
+	forCosts goal = iota // and a state for Backward
+	forAlignment
+	forPosteriors
+)
+
+// solve queues the check and the first two passes.
+func (q *queue) solve(goal goal, costs uintptr) {
+	viterbi := goal == forAlignment
+	q.block.viterbi = flag(viterbi)
 	var check checkArgs
 	if !q.capturing() && q.p.Validate {
 		if box := q.mailbox(); box != nil {
@@ -19,6 +29,10 @@ func (q *queue) solve(viterbi bool, costs uintptr) {
 	if q.p.Joiner != nil {
 		q.clearOutsideRanges()
 		q.boundAndRefine(viterbi)
+		if goal == forPosteriors && q.usesBounds() && !backend.BoundsShown(q.ctx) {
+			removeBoundsKernel.launch(q, removeBoundsKernel.each(q.p.Cells()), noArgs{})
+			q.lattice(false, true)
+		}
 	} else {
 		q.post()
 		q.clearOutsideRanges()
@@ -50,7 +64,7 @@ func (q *queue) lattice(viterbi, alpha bool) {
 }
 
 func (g *gpuBackend) Forward(ctx context.Context, p *backend.Problem, costs backend.Mem) error {
-	return g.run(ctx, p, func(q *queue) { q.solve(false, costs.Device) })
+	return g.run(ctx, p, func(q *queue) { q.solve(forCosts, costs.Device) })
 }
 
 func (g *gpuBackend) Backward(ctx context.Context, p *backend.Problem, upstream backend.Mem, grads backend.Gradients) error {
@@ -66,19 +80,25 @@ func (g *gpuBackend) Backward(ctx context.Context, p *backend.Problem, upstream 
 		args := planGradient(p, q.logits())
 		args.upstream, args.out = upstream.Device, grads.Logits.Device
 		gradientKernel.launch(q, grid{blocks: ceilDiv(int(args.rows.count), int(args.rowsPerBlock)), rows: int(args.rowsPerBlock)}, args)
+		if grads.Logits == p.Logits { // another Backward would take the gradient for logits, so erase the fingerprint
+			q.zero(q.block.header, q.block.header+8)
+		}
 	})
 }
 
-func (g *gpuBackend) Align(ctx context.Context, p *backend.Problem, frames, scores backend.Mem) error {
+func (g *gpuBackend) Align(ctx context.Context, p *backend.Problem, out backend.Alignment) error {
 	return g.run(ctx, p, func(q *queue) {
-		q.solve(true, 0)
-		traceKernel.launch(q, traceKernel.each(p.Batch), traceArgs{frames.Device, scores.Device})
+		q.solve(forAlignment, 0)
+		traceKernel.launch(q, traceKernel.each(p.Batch), traceArgs{
+			frames: out.Frames.Device, scores: out.Scores.Device, durations: out.Durations.Device, logProbs: out.LogProbs.Device,
+			givenLabels: p.LabelScores.Device,
+		})
 	})
 }
 
 func (g *gpuBackend) Posteriors(ctx context.Context, p *backend.Problem, blank, label backend.Mem) error {
 	return g.run(ctx, p, func(q *queue) {
-		q.solve(false, 0)
+		q.solve(forPosteriors, 0)
 		k := posteriorsFloatKernel
 		if p.DType == backend.F64 {
 			k = posteriorsDoubleKernel

@@ -9,13 +9,22 @@ type ints struct {
 	wide int64
 }
 
+type mask struct {
+	scale    float64
+	below, _ int32
+}
+
+func newMask(m backend.Mask) mask { return mask{scale: m.Scale, below: int32(m.Below)} }
+
 type joinerBlock struct {
-	encoder, predictor, weight, bias           uintptr
-	dropoutKey                                 uint64
-	keepScale, negativeSlope                   float64
-	hidden, hiddenPitch, vocabPitch, dropBelow int32
-	activation                                 backend.Activation
-	roundsLogits                               int32
+	encoder, predictor, weight, bias uintptr
+	dropoutKey                       uint64
+	dropout, adapterDropout          mask
+	negativeSlope                    float64
+	hasDropout, adapterFrom          int32
+	hidden, hiddenPitch, vocabPitch  int32
+	activation                       backend.Activation
+	roundsLogits, _                  int32
 }
 
 // A problemBlock is the first parameter of every kernel. It does not change once a call has made it.
@@ -29,7 +38,7 @@ type problemBlock struct {
 	batch, frames, columns, cells, vocab, targetWidth    int32
 	tokens, durations, blank, bigBlanks, arcCount        int32
 	logProbs, hat, constrained, zeroInfinity, normalized int32
-	rangeWidth                                           int32
+	rangeWidth, viterbi, _                               int32
 	layout                                               backend.Layout
 	reduction                                            backend.Reduction
 	dtype                                                backend.DType
@@ -74,9 +83,13 @@ func newProblemBlock(p *backend.Problem, s *scratch) problemBlock {
 		}
 		block.joiner = joinerBlock{
 			encoder: s.encoder, predictor: s.predictor, weight: s.weight, bias: s.bias,
-			dropoutKey: j.Dropout.Key, keepScale: j.Dropout.Scale, dropBelow: int32(j.Dropout.Below),
+			dropoutKey: j.Dropout.Key, dropout: newMask(j.Dropout.Mask), adapterDropout: newMask(j.Dropout.Adapter),
+			hasDropout: flag(j.Dropout.Active()), adapterFrom: int32(s.hiddenPitch),
 			hidden: int32(j.Hidden), hiddenPitch: int32(s.hiddenPitch), vocabPitch: int32(s.vocabPitch),
 			activation: j.Activation, negativeSlope: j.NegativeSlope, roundsLogits: flag(p.DType.Size() == 2 && !s.fused),
+		}
+		if j.Dropout.AdapterFrom < j.Hidden {
+			block.joiner.adapterFrom = int32(j.Dropout.AdapterFrom)
 		}
 	}
 	return block

@@ -36,7 +36,7 @@ func (q *queue) usesBounds() bool {
 func (q *queue) boundAndRefine(viterbi bool) {
 	p := q.p
 	if !q.usesBounds() {
-		q.choose(0, viterbi, true)
+		q.choose(0, true)
 		q.padInputs(false)
 		if q.block.joiner.roundsLogits != 0 {
 			q.bounds()
@@ -50,7 +50,7 @@ func (q *queue) boundAndRefine(viterbi bool) {
 	q.bounds()
 	for round := 0; ; round++ {
 		q.lattice(viterbi, true)
-		q.choose(round, viterbi, true)
+		q.choose(round, true)
 		list := q.awaitList()
 		if list.rows() == 0 {
 			return
@@ -64,7 +64,7 @@ func (q *queue) boundAndRefine(viterbi bool) {
 		if q.canScoreUnseen(list.pending) {
 			for round++; round <= maxRounds; round++ {
 				q.lattice(viterbi, true)
-				q.choose(round, viterbi, false)
+				q.choose(round, false)
 				q.scoreUnseen()
 			}
 			break
@@ -79,12 +79,12 @@ func (q *queue) bounds() {
 }
 
 // choose lists a round's cells. An utterance that no probe has found confident gets all of its cells.
-func (q *queue) choose(round int, viterbi, tell bool) {
+func (q *queue) choose(round int, tell bool) {
 	r, threshold := q.p.Joiner.Report, math.Log(q.p.Joiner.RefineAbove)
 	chooseForwardKernel.launch(q, grid{blocks: q.p.Batch}, chooseForwardArgs{
 		choice: q.choice(tell), report: report{r.Cells.Device, r.Computed.Device, r.ErrorBound.Device},
 		logRequired: float32(threshold), logWanted: float32(threshold - logMargin),
-		round: int32(round), lastRound: flag(round >= maxRounds), viterbi: flag(viterbi),
+		round: int32(round), lastRound: flag(round >= maxRounds),
 	})
 	q.listCells(0)
 }

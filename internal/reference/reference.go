@@ -39,7 +39,7 @@ type Result struct {
 const maxCost = 1 << 32
 
 // Solve runs the forward-backward algorithm. A row with NaN or +Inf makes Cost NaN, and leaves the rest zero.
-// A cost beyond 2^32 counts as no path.
+// A cost above 2^32 counts as no path.
 func Solve(x Utterance, o Options) Result {
 	frames, columns := len(x.Rows), len(x.Labels)+1
 	r := Result{Grad: zerosLike(x.Rows), Blank: matrix(frames, columns), Label: matrix(frames, columns)}
@@ -58,10 +58,10 @@ func Solve(x Utterance, o Options) Result {
 	alpha := sweep(edges, frames, columns, logAdd)
 	r.Cost = -alpha[frames][columns-1]
 	r.BestScore = sweep(edges, frames, columns, math.Max)[frames][columns-1]
-	if math.Abs(r.BestScore) > maxCost {
+	if -r.BestScore > maxCost {
 		r.BestScore = math.Inf(-1)
 	}
-	if math.Abs(r.Cost) > maxCost {
+	if r.Cost > maxCost {
 		r.Cost = math.Inf(1)
 		return r
 	}
@@ -92,12 +92,21 @@ func Solve(x Utterance, o Options) Result {
 	return r
 }
 
-// AlignedScore is the highest score of a path that emits each label at the given frame.
-func AlignedScore(x Utterance, o Options, frames []int) float64 {
+// AlignedScore is the highest score of a path that emits each label at the given frame, with the given duration.
+func AlignedScore(x Utterance, o Options, frames, durations []int) float64 {
 	edges := slices.DeleteFunc(lattice(x, normalize(x.pruned(), o), o), func(e edge) bool {
-		return e.to.u > e.from.u && frames[e.from.u] != e.from.t
+		return e.to.u > e.from.u && (frames[e.from.u] != e.from.t || durations[e.from.u] != e.to.t-e.from.t)
 	})
 	return sweep(edges, len(x.Rows), len(x.Labels)+1, math.Max)[len(x.Rows)][len(x.Labels)]
+}
+
+// LabelLogProbs returns the log-probability of each label's token at the given frame.
+func LabelLogProbs(x Utterance, o Options, frames []int) (logProbs []float64) {
+	rows := normalize(x.pruned(), o)
+	for u, t := range frames {
+		logProbs = append(logProbs, rows[t][u][x.Labels[u]])
+	}
+	return logProbs
 }
 
 // sweep combines the scores of the paths from (0, 0) to each node.

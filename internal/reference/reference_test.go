@@ -56,7 +56,12 @@ func randomUtterance(rng *rand.Rand, o Options) Utterance {
 // A path is a probability, and the cells that it leaves by a label.
 type path struct {
 	p     float64
-	emits []node
+	emits []emission
+}
+
+type emission struct {
+	node
+	duration int
 }
 
 // enumerate walks every path, with plain probabilities and none of the package's code.
@@ -83,8 +88,8 @@ func enumerate(x Utterance, o Options) (paths []path) {
 		}
 		return math.Exp(row[v]) / total
 	}
-	var walk func(t, u int, p float64, emits []node)
-	walk = func(t, u int, p float64, emits []node) {
+	var walk func(t, u int, p float64, emits []emission)
+	walk = func(t, u int, p float64, emits []emission) {
 		if t >= frames {
 			if t == frames && u == labels {
 				paths = append(paths, path{p, emits})
@@ -96,7 +101,7 @@ func enumerate(x Utterance, o Options) (paths []path) {
 		label := func(d int, q float64) {
 			if u < labels && (x.Windows == nil || t >= x.Windows[u][0] && t <= x.Windows[u][1]) {
 				q *= prob(t, u, x.Labels[u]) * math.Exp(o.DelayPenalty*(float64(frames)-1-2*float64(t))/2)
-				walk(t+d, u+1, p*q, append(slices.Clone(emits), node{t, u}))
+				walk(t+d, u+1, p*q, append(slices.Clone(emits), emission{node{t, u}, d}))
 			}
 		}
 		if o.Durations != nil {
@@ -154,7 +159,7 @@ func TestAgainstEveryPath(t *testing.T) {
 				best = p
 			}
 			for _, n := range p.emits {
-				through[n] += p.p
+				through[n.node] += p.p
 			}
 		}
 		near(t, "the cost", r.Cost, -math.Log(total), 1e-12)
@@ -162,11 +167,11 @@ func TestAgainstEveryPath(t *testing.T) {
 		if total == 0 {
 			return
 		}
-		var frames []int
+		var frames, durations []int
 		for _, n := range best.emits {
-			frames = append(frames, n.t)
+			frames, durations = append(frames, n.t), append(durations, n.duration)
 		}
-		near(t, "the Viterbi path's score", AlignedScore(x, o, frames), r.BestScore, 1e-12)
+		near(t, "the Viterbi path's score", AlignedScore(x, o, frames, durations), r.BestScore, 1e-12)
 		for f, row := range r.Label {
 			for u, got := range row {
 				near(t, "a label's posterior", got, through[node{f, u}]/total, 1e-12)

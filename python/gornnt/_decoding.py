@@ -175,7 +175,7 @@ def joint_posteriors(
 ) -> Posteriors:
     """:func:`posteriors` of a joiner's logits, which are never stored. See :func:`joint_rnnt_loss`.
 
-    Their error is absolute, so a tiny one can be many times too high unless ``skip_threshold`` is 0.
+    They count the paths through computed cells, so a cell that was left out gets 0.
     """
     options = Options(
         blank=blank,

@@ -127,7 +127,7 @@ func (v vectors) dot() string {
 	return name
 }
 
-// drop is backend.Dropout.Keeps on vectors.
+// drop is backend.Mask.Keeps on vectors.
 func (v vectors) drop() string {
 	name := v.function("drop"+v.suffix(), "x []float32, row, below uint32, scale float32")
 	const golden = 0x9e3779b9

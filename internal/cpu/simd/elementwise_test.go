@@ -107,7 +107,7 @@ func testLayer[T Float](t *testing.T, l *Layer[T], tolerance, tiny float64) {
 	for _, below := range []uint32{1, 20000, 1 << 16} {
 		const row = 0xfedcba98
 		kernels = append(kernels, elementwise[T]{"Drop", func(x, _ []T) { l.Drop(x, row, below, 2) }, wide, func(i int, x, _ float64) float64 {
-			if (backend.Dropout{Below: below}).Keeps(row, i) {
+			if (backend.Mask{Below: below}).Keeps(row, i) {
 				return 2 * x
 			}
 			return 0 * x

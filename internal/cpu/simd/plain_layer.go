@@ -53,7 +53,7 @@ func dot[T Float](x, y []T) T {
 
 func drop[T Float](x []T, row, below uint32, scale T) {
 	for h := range x {
-		if (backend.Dropout{Below: below}).Keeps(row, h) {
+		if (backend.Mask{Below: below}).Keeps(row, h) {
 			x[h] *= scale
 		} else {
 			x[h] *= 0

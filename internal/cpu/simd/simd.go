@@ -68,7 +68,7 @@ type Layer[T Float] struct {
 	// Dot returns the sum of x[i] * y[i]. Subnormal numbers may count as 0.
 	Dot         func(x, y []T) T
 	Activations Activations[T]
-	// Drop multiplies x by scale where backend.Dropout keeps it, and by 0 elsewhere.
+	// Drop multiplies x by scale where backend.Mask keeps it, and by 0 elsewhere.
 	Drop func(x []T, row, below uint32, scale T)
 }
 

@@ -94,14 +94,46 @@ DEVICE u32 dropout_row(const Joiner &j, int cell) {
   return mix32(mix32(cell + u32(j.dropout_key)) ^ u32(j.dropout_key >> 32));
 }
 
-// Applies a row's mask to N units from h, which is even. It multiplies, so that a dropped NaN stays NaN.
-template <int N, class W>
-DEVICE void drop(const Joiner &j, u32 row, int h, W *y) {
+// The 16 random bits of hidden unit 2 * pair + odd of a row.
+DEVICE int random_bits(u32 row, u32 pair, int odd) { return mix32(row + pair * 0x9e3779b9) >> 16 * odd & 0xffff; }
+
+// Multiplies N hidden activations of each row by a mask, from that of unit h, which is even.
+// A dropped activation is multiplied by 0, so that NaN stays NaN.
+template <int Rows, int N, class W>
+DEVICE void apply_mask(const Mask &mask, const u32 *rows, u32 h, W *y) {
 #pragma unroll
-  for (int e = 0; e < N; e++) {
-    const int random = mix32(row + u32(h / 2 + e / 2) * 0x9e3779b9) >> 16 * (e % 2) & 0xffff;
-    y[e] *= random >= j.drop_below ? W(j.keep_scale) : 0;
+  for (int i = 0; i < Rows * N; i++)
+    y[i] *= random_bits(rows[i / N], h / 2 + i % N / 2, i % 2) >= mask.below ? W(mask.scale) : 0;
+}
+
+// The same for a joiner whose adapter starts in the middle of a vector. That is rare, so the code is kept short.
+template <int Rows, int N, class W>
+DEVICE void drop_unaligned(const Joiner &j, const u32 *rows, u32 h, W *y) {
+  u64 kept = 0;
+#pragma unroll 1
+  for (u32 e = 0; e < N; e++) {
+    const u32 unit = h + e, original = unit >= u32(j.adapter_from) ? unit - j.adapter_from : unit;
+#pragma unroll
+    for (int r = 0; r < Rows; r++) {
+      const bool keeps = random_bits(rows[r], original / 2, original % 2) >= j.dropout.below &&
+                         (unit == original || random_bits(rows[r], unit / 2, unit % 2) >= j.adapter_dropout.below);
+      kept |= u64(keeps) << (r * N + e);
+    }
   }
+  const W scale = W(j.dropout.scale), adapter_scale = scale * W(j.adapter_dropout.scale);
+#pragma unroll
+  for (int i = 0; i < Rows * N; i++)
+    y[i] *= kept >> i & 1 ? (h + i % N < u32(j.adapter_from) ? scale : adapter_scale) : 0;
+}
+
+// Applies dropout to hidden units h to h + N of each row. h is a multiple of N.
+template <int Rows, int N, class W>
+DEVICE void drop(const Joiner &j, const u32 *rows, int h, W *y) {
+  if (!j.has_dropout) return;
+  if (j.adapter_from % N != 0) return drop_unaligned<Rows, N>(j, rows, h, y);
+  const bool in_adapter = h >= j.adapter_from;
+  if (j.dropout.below) apply_mask<Rows, N>(j.dropout, rows, in_adapter ? h - j.adapter_from : h, y);
+  if (in_adapter) apply_mask<Rows, N>(j.adapter_dropout, rows, h, y);
 }
 
 }  // namespace rnnt

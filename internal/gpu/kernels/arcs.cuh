@@ -51,9 +51,10 @@ DEVICE bool in_window(const Problem &p, const Cell &c) {
 }
 
 // Stores a score for each arc, and -inf for one that does not exist: the lattice pass relies on it.
-// `logit(v)` is entry v of the row, and is asked only for durations and big blanks.
+// `logit(v)` is entry v of the row, and is asked only for durations and big blanks. It returns the label's
+// log-probability.
 template <class W, class Logit>
-DEVICE void score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logit) {
+DEVICE double score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logit) {
   const Normalizer<W> durations = normalize_durations<W>(p, logit);
   const bool bad = row.tokens.has_nan_or_infinity() || durations.has_nan_or_infinity() || !(row.blank < W(infinity()));
   if (bad) p.utterances[c.b].bad_row = 1;
@@ -64,6 +65,7 @@ DEVICE void score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logit)
     blank = log_sigmoid(row.blank);
     label += log_sigmoid(-row.blank);
   }
+  const double label_log_prob = label;
   label += p.delay_penalty * (0.5 * (c.frames - 1) - c.t);
   if (!in_window(p, c)) label = -infinity();
 
@@ -75,6 +77,13 @@ DEVICE void score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logit)
     double *plane = k == 1 ? p.label_scores : score_plane(p, k);
     plane[c.slot] = !bad && arc_lands(c, arc) ? score - p.sigma : -infinity();
   }
+  return label_log_prob;
+}
+
+// Keeps what later passes need of a row. An alignment has no gradient, so it needs no normalizer.
+template <class W>
+DEVICE void keep_row(const Problem &p, const Cell &c, Normalizer<W> tokens, double label_log_prob) {
+  static_cast<Normalizer<W> *>(p.normalizers)[c.row(p)] = {p.viterbi ? W(label_log_prob) : tokens.max, tokens.rest};
 }
 
 // A thread for each cell: in a constrained lattice a label also pays for the blank of the next column.

@@ -100,15 +100,6 @@ DEVICE void stage_inputs(const Joiner &j, const int *sources, int h, Inputs &inp
   }
 }
 
-// Calls f with the element type, of those whose arithmetic is in W. One bounds kernel serves them all.
-template <class W, class F>
-DEVICE void with_element(const Problem &p, F f) {
-  if constexpr (sizeof(W) == 8) f(F64());
-  else if (p.dtype == kF32) f(F32());
-  else if (p.dtype == kF16) f(F16());
-  else f(BF16());
-}
-
 // Scores a cell from `logits`: its label's, its blank's and its extras'.
 template <class W>
 DEVICE void bound_arcs(const Problem &p, const Cell &c, const W *logits) {
@@ -201,10 +192,7 @@ DEVICE void bounds(const Problem &p, const BoundsArgs &a) {
         for (int e = 0; e < kStep; e++) y[d * kStep + e] = encoder.of[e] + predictor.of[e];
       }
       activate<kValue>(j, y);
-      if (j.drop_below) {
-#pragma unroll
-        for (int d = 0; d < Depth; d++) drop<kStep>(j, dropout_rows[d], first_h + h, y + d * kStep);
-      }
+      drop<Depth, kStep>(j, dropout_rows, first_h + h, y);
 #pragma unroll
       for (int k = 0; k < kLogits; k++) {
         if (MaxExtras > 8 && k >= 2 + extras.count) continue;

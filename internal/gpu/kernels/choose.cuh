@@ -98,8 +98,6 @@ struct ChooseForwardArgs {
   float log_required, log_wanted;
   int round;
   int last_round;  // if any cell is required, take all that are left
-  int viterbi;     // alpha and beta are maxima, and the result is exact
-  int unused;
 };
 
 // One round of refinement, with a block for each utterance. It widens each frame's computed
@@ -115,11 +113,12 @@ DEVICE void choose_forward(const Problem &p, const ChooseForwardArgs &a) {
 
   bool everything = !x.has_bounds() || x.pending == 0;
   const double total = everything ? 0 : p.beta[x.first];
+  everything |= is_poisoned(total);  // its occupancies say nothing
   struct Found {
     int required, added;
     float left_out;  // the occupancy of the cells that have only bounds
   } found = {0, 0, 0};
-  for (int t = thread_index(); !everything && abs(total) <= kMaxCost && t < x.frames; t += kChooseThreads) {
+  for (int t = thread_index(); !everything && total >= -kMaxCost && t < x.frames; t += kChooseThreads) {
     const Interval done = done_in(t);
     Hull hull;
     if (done.count) hull = {done.first, done.first + done.count - 1};
@@ -157,7 +156,7 @@ DEVICE void choose_forward(const Problem &p, const ChooseForwardArgs &a) {
   if (a.report.cells) a.report.cells[b] = cells;
   if (a.report.computed) a.report.computed[b] = before + rows;
   // d / (1 - d) is just above -log(1 - d). If rows were added and cells are left, a later round writes this again.
-  const double d = rows > 0 || a.viterbi || x.bad_row ? 0 : found.left_out;
+  const double d = rows > 0 || p.viterbi || x.bad_row ? 0 : found.left_out;
   if (a.report.error_bound) store_cost(p, a.report.error_bound, b, d < 1 ? d / (1 - d) : infinity());
 }
 

@@ -8,18 +8,37 @@ namespace rnnt {
 struct TraceArgs {
   int *frames;
   void *scores;
+  int *durations;            // may be null
+  void *log_probs;           // may be null
+  const void *given_labels;  // the caller's label scores, if the lattice has no rows
 };
+
+template <class W>
+DEVICE double label_log_prob(const Problem &p, const TraceArgs &a, const Cell &c) {
+  if (p.layout != kScores) return static_cast<const Normalizer<W> *>(p.normalizers)[c.row(p)].max;
+  const i64 i = (i64(c.b) * p.frames + c.t) * p.target_width + c.u;
+  W score;
+  with_element<W>(p,
+                  [&](auto e) { score = e.widen(static_cast<const typename decltype(e)::Bits *>(a.given_labels)[i]); });
+  return score;
+}
 
 // A thread for each utterance follows the best arcs, given the beta of Viterbi.
 DEVICE void trace(const Problem &p, const TraceArgs &a) {
   const int b = block_index() * kUtteranceThreads + thread_index();
   if (b >= p.batch) return;
   const double total = p.utterances[b].total;
+  const int labels = p.utterances[b].labels, width = p.layout == kPacked ? labels + 1 : p.columns;
   store_cost(p, a.scores, b, total);
-  int *frames = a.frames + i64(b) * p.target_width;
   int t = 0, u = 0;
-  while (is_finite(total) && u < p.utterances[b].labels && t < p.utterances[b].frames) {
-    const Cell c(p, b, t, u, 0);
+  const auto emit = [&](int frame, int duration, double log_prob) {
+    const i64 i = i64(b) * p.target_width + u++;
+    a.frames[i] = frame;
+    if (a.durations) a.durations[i] = duration;
+    if (a.log_probs) store_cost(p, a.log_probs, i, log_prob);
+  };
+  while (is_finite(total) && u < labels && t < p.utterances[b].frames) {
+    const Cell c(p, b, t, u, p.utterances[b].first + t * width + u);
     int best = 0;
     double best_score = -infinity();
     for (int k = 0; k < p.arc_count; k++) {
@@ -29,10 +48,23 @@ DEVICE void trace(const Problem &p, const TraceArgs &a) {
         best_score = score;
       }
     }
-    if (p.arcs[best].labels) frames[u++] = t;
+    if (p.arcs[best].labels)
+      emit(t, p.arcs[best].frames, p.dtype == kF64 ? label_log_prob<double>(p, a, c) : label_log_prob<float>(p, a, c));
     t += p.arcs[best].frames;
   }
-  while (u < p.target_width) frames[u++] = -1;
+  while (u < p.target_width) emit(-1, -1, u < labels ? total : 0);
+}
+
+// A thread for each cell of a joiner removes the arcs that have only upper bounds for scores. Posteriors
+// that counted paths through those arcs could be many times too high.
+DEVICE void remove_bounds(const Problem &p) {
+  const int index = block_index() * kThreads + thread_index();
+  if (index >= p.cells) return;
+  const Cell c(p, index);
+  if (c.t == 0 && c.u == 0) p.utterances[c.b].settled = 0;
+  if (!c.valid() || p.computed[c.b * p.frames + c.t].has(c.u)) return;
+#pragma unroll 1
+  for (int k = 0; k < p.arc_count; k++) (k == 1 ? p.label_scores : score_plane(p, k))[c.slot] = -infinity();
 }
 
 struct PosteriorsArgs {
@@ -47,7 +79,7 @@ DEVICE void posteriors(const Problem &p, const PosteriorsArgs &a) {
   const Cell c = cell_at(p, index);
   const double total = p.utterances[c.b].total;
   W blank = 0, label = 0;
-  if (c.valid() && total != total) blank = label = W(total);
+  if (c.valid() && is_poisoned(total)) blank = label = W(not_a_number());
 #pragma unroll 1
   for (int k = 0; c.valid() && total > -infinity() && k < p.arc_count; k++) {
     const W g = arc_posterior<W>(p, c, k, total);

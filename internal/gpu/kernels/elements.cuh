@@ -4,6 +4,7 @@
 // which has the range for such rows, but keeps 8 bits of the sums that they go into.
 #pragma once
 #include "math.cuh"
+#include "problem.cuh"
 
 namespace rnnt {
 
@@ -56,6 +57,15 @@ struct F64 {
   DEVICE static Wide get(const Vec &v, int i) { return bits_as<double>(v.word[2 * i] | u64(v.word[2 * i + 1]) << 32); }
   DEVICE static u32 word(const Wide *x, int i) { return u32(bits_as<u64>(x[i / 2]) >> 32 * (i % 2)); }
 };
+
+// Calls f with the element type, of those whose arithmetic is in W, so that one kernel can serve them all.
+template <class W, class F>
+DEVICE void with_element(const Problem &p, F f) {
+  if constexpr (sizeof(W) == 8) f(F64());
+  else if (p.dtype == kF32) f(F32());
+  else if (p.dtype == kF16) f(F16());
+  else f(BF16());
+}
 
 template <class E>
 DEVICE void unpack(const Vec &v, typename E::Wide (&x)[E::N]) {

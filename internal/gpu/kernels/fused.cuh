@@ -197,7 +197,7 @@ DEVICE void fused(const Problem &p, const FusedArgs &a) {
     set_registers<152>();
     if (warp == kMultiplyingWarps + kUnitWarps) {
       if (i % 32 == 0) copy_panels(p, a, barriers);
-    } else if (p.joiner.activation == kRelu && !p.joiner.drop_below) {
+    } else if (p.joiner.activation == kRelu && !p.joiner.has_dropout) {
       make_units<E, Backward, true>(p, a, barriers);
     } else {
       make_units<E, Backward, false>(p, a, barriers);
@@ -217,8 +217,7 @@ DEVICE void score_fused(const Problem &p, const FusedArgs &a) {
     Row<float> row = {a.normalizers[r * size.parts], logit(p.blank), logit(c.label(p))};
 #pragma unroll 4
     for (int part = 1; part < size.parts; part++) row.tokens.join(a.normalizers[r * size.parts + part]);
-    static_cast<Normalizer<float> *>(p.normalizers)[c.row(p)] = row.tokens;
-    score_arcs(p, c, row, logit);
+    keep_row(p, c, row.tokens, score_arcs(p, c, row, logit));
   }
 }
 

@@ -63,10 +63,7 @@ DEVICE void make_units(const Problem &p, const FusedArgs &a, FusedBarriers &barr
       fetch(min(slice + 1, slices - 1));
       if constexpr (!PlainRelu) {
         activate<kValue>(j, y);
-        if (j.drop_below) {
-#pragma unroll
-          for (int k = 0; k < kRows; k++) drop<E::N>(j, dropout_rows[k], slice * kSlice + vector * E::N, y + k * E::N);
-        }
+        drop<kRows, E::N>(j, dropout_rows, slice * kSlice + vector * E::N, y);
 #pragma unroll
         for (int n = 0; n < kRows * 4; n++) units[n / 4].word[n % 4] = E::word(y, n);
       }

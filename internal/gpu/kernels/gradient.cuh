@@ -12,7 +12,7 @@ struct alignas(16) RowScale {
   DEVICE W operator()(W logit, W clamp) const { return min_number(exponential(logit - max) * scale, clamp) * upstream; }
 };
 
-DEVICE bool is_poisoned(double total, double upstream) { return total != total || !is_finite(upstream); }
+DEVICE bool is_poisoned(double total, double upstream) { return is_poisoned(total) || !is_finite(upstream); }
 
 struct GradientArgs {
   Rows rows;

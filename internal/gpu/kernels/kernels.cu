@@ -28,6 +28,7 @@ KERNEL(rnnt_lattice_float,     LatticeArgs,        1024,              1) { latti
 KERNEL(rnnt_lattice_double,    LatticeArgs,        1024,              1) { lattice<AllPaths<double>>(p, a); }
 KERNEL(rnnt_viterbi,           LatticeArgs,        1024,              1) { lattice<Viterbi>(p, a); }
 KERNEL(rnnt_trace,             TraceArgs,          kUtteranceThreads, 1) { trace(p, a); }
+KERNEL(rnnt_remove_bounds,     NoArgs,             kThreads,          1) { remove_bounds(p); }
 KERNEL(rnnt_posteriors_float,  PosteriorsArgs,     kThreads,          1) { posteriors<float>(p, a); }
 KERNEL(rnnt_posteriors_double, PosteriorsArgs,     kThreads,          1) { posteriors<double>(p, a); }
 KERNEL(rnnt_starts_float,      PruneArgs,          kThreads,          1) { best_starts<float>(p, a); }

@@ -6,7 +6,8 @@
 namespace rnnt {
 
 constexpr int kThreads = 256;              // in a block, unless a kernel says otherwise
-constexpr double kMaxCost = 4294967296.0;  // beyond it, an utterance counts as having no path
+constexpr double kMaxCost = 4294967296.0;  // above it, an utterance counts as having no path
+constexpr double kMaxTotal = 0x1p40;       // above it, rounding has ruined an utterance's posteriors
 
 enum DType { kF32 = 1, kF16, kBF16, kF64 };
 enum Layout { kPadded, kPacked, kRanged, kScores };
@@ -50,15 +51,25 @@ struct Arc {
   int frames, labels, token, duration, closes;
 };
 
+// A hidden activation is dropped if its 16 random bits are below `below`, and is otherwise multiplied by `scale`.
+struct Mask {
+  double scale;
+  int below, unused;
+};
+
 struct Joiner {
   // Rows of hidden_pitch entries, which are whole, aligned vectors: the caller's own, or else padded copies.
   // The weight and the bias are always copies, with zero weights and a bias of -inf up to vocab_pitch.
   const void *encoder, *predictor, *weight, *bias;
   u64 dropout_key;
-  double keep_scale, negative_slope;
-  int hidden, hidden_pitch, vocab_pitch, drop_below;
+  Mask dropout, adapter_dropout;
+  double negative_slope;
+  int has_dropout;
+  int adapter_from;  // the first hidden unit of the adapter, or hidden_pitch if there is none
+  int hidden, hidden_pitch, vocab_pitch;
   Activation activation;
   int rounds_logits;  // they go through a tile of 16 bits
+  int unused;
 };
 
 struct Problem {
@@ -80,6 +91,8 @@ struct Problem {
   int tokens, durations, blank, big_blanks, arc_count;
   int log_probs, hat, constrained, zero_infinity, normalized;
   int range_width;
+  int viterbi;  // paths combine by a maximum, and the place of a row's normalizer holds its label's log-probability
+  int unused;
   Layout layout;
   Reduction reduction;
   DType dtype;
@@ -132,6 +145,8 @@ struct Cell {
 };
 
 DEVICE double *score_plane(const Problem &p, int arc) { return p.scores + i64(arc) * p.cells; }
+// Whether an utterance's posteriors must be NaN.
+DEVICE bool is_poisoned(double total) { return !(total <= kMaxTotal); }
 DEVICE bool is_stale(const Problem &p) { return p.header->fingerprint != p.fingerprint; }
 
 // Costs, and arrays like them, are double for double input and float otherwise.

@@ -109,11 +109,9 @@ DEVICE void score(const Problem &p, const ScoreArgs &a) {
   if (i >= count || labels[i] < 0) return;
   const Cell c = cells[i];
   Row<W> row = rows[i];
-  Normalizer<W> &kept = static_cast<Normalizer<W> *>(p.normalizers)[c.row(p)];
   if constexpr (E::kIsNarrow)
-    if (p.has_joiner()) unround(p, row, c.u < c.labels, bits_as<ArcLogits<float>>(kept));
-  kept = rows[i].tokens;
-  score_arcs(p, c, row, [&](int v) { return E::widen(logits[offsets[i] + v]); });
+    if (p.has_joiner()) unround(p, row, c.u < c.labels, static_cast<const ArcLogits<float> *>(p.normalizers)[c.row(p)]);
+  keep_row(p, c, rows[i].tokens, score_arcs(p, c, row, [&](int v) { return E::widen(logits[offsets[i] + v]); }));
 }
 
 }  // namespace rnnt

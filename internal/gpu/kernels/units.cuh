@@ -84,7 +84,9 @@ DEVICE void cell_units(const Joiner &j, int cell, int h, const Vec &one_input, c
 #pragma unroll
   for (int e = 0; e < E::N; e++) y[e] = E::get(one_input, e) + E::get(other_input, e);
   activate<Wanted>(j, y);
-  if (j.drop_below) drop<E::N>(j, dropout_row(j, cell), h, y);
+  if (!j.has_dropout) return;
+  const u32 row = dropout_row(j, cell);
+  drop<1, E::N>(j, &row, h, y);
 }
 
 struct HiddenUnitsArgs {

@@ -130,7 +130,7 @@ DEVICE void finish(const Problem &p, const FinishArgs &a) {
   for (int b = thread_index(); b < p.batch; b += kUtteranceThreads) {
     Utterance &x = p.utterances[b];
     double total = x.frames == 0 || x.bad_row ? not_a_number() : p.beta[x.first];
-    if (abs(total) > kMaxCost) total = -infinity();
+    if (total < -kMaxCost) total = -infinity();
     x.total = total;
 
     double cost = 0 - total;

@@ -69,6 +69,9 @@ class Problem(ctypes.Structure):
         ranges=Tensor,
         blank_scores=Tensor,
         label_scores=Tensor,
+        adapter_dropout=c_double,
+        label_durations=Tensor,
+        label_log_probs=Tensor,
     )
 
 
