@@ -68,7 +68,7 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         return done.stdout
 
     def notices(self) -> str:
-        """Returns the licences of the Go modules and the font that are linked in."""
+        """Returns the licences of the Go modules and the fonts that are linked in."""
         template = "{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}"
         listed = self.go("list", "-deps", "-f", template, "./capi", "./cmd/...", CGO_ENABLED="1")
         folders = dict(line.split(" ", 1) for line in listed.splitlines() if line)
@@ -80,6 +80,8 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             if file.is_file() and file.name.upper().startswith(("LICENSE", "NOTICE", "COPYING"))
         }
         files["The Go fonts"] = Path(folders["golang.org/x/image"], "font/gofont/ttfs/README")
+        # FreeType offers a choice of two licences, and its LICENSE file only points to them.
+        files["The FreeType License"] = Path(folders["github.com/golang/freetype"], "licenses/ftl.txt")
         return "\n".join(f"==== {name} ====\n\n{f.read_text(encoding='utf-8')}" for name, f in files.items())
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:

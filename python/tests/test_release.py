@@ -117,7 +117,7 @@ def test_contents(dist, wheel):
         names = archive.namelist()
         assert archive.read("gornnt/include/rnnt.h") == (ROOT / "capi/rnnt.h").read_bytes()
         notices = archive.read(next(name for name in names if name.endswith("/NOTICES")))
-        assert b"purego" in notices and b"Bigelow & Holmes" in notices
+        assert b"purego" in notices and b"Bigelow & Holmes" in notices and b"SIL OPEN FONT LICENSE" in notices
     assert {"gornnt/librnnt.so", "gornnt/py.typed", "gpuext/py.typed"} <= set(names)
     (sdist,) = dist.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:

@@ -3,24 +3,22 @@ package plot
 import (
 	"bytes"
 	"encoding/xml"
-	"fmt"
+	"image"
 	"image/color"
 	"image/png"
+	"io"
 	"math"
+	"regexp"
 	"slices"
-	"strings"
 	"testing"
+
+	"gonum.org/v1/plot/plotter"
 )
 
 // small has 4 frames and 2 labels, emitted at frames 1 and 3.
 func small() Lattice {
 	occupancy := [3][4]float64{{1, 1, 0.25, 0}, {0, 0.75, 1, 1}, {0, 0, 0, 1}}
 	return Lattice{Frames: 4, Labels: 2, Emissions: []int32{1, 3}, Occupancy: func(t, u int) float64 { return occupancy[u][t] }}
-}
-
-func firstPanel(l Lattice) panel {
-	const top = titleHeight + aboveLattice
-	return panel{Lattice: l, area: box{left, top, right, top + l.height()}}
 }
 
 func TestPNGHasCellsAndPathInPlace(t *testing.T) {
@@ -33,62 +31,70 @@ func TestPNGHasCellsAndPathInPlace(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := firstPanel(l)
-	if !(p.y(0) > p.y(1) && p.x(0) < p.x(1)) {
-		t.Error("the origin is not at the bottom left")
-	}
-	at := func(t, u float64) color.Color {
-		return color.RGBAModel.Convert(picture.At(pixel(p.x(t)), pixel(p.y(u))))
-	}
-	for frame := range l.Frames {
-		for u := range l.Labels + 1 {
-			if got, want := at(float64(frame)+0.2, float64(u)+0.2), shade(level(l.Occupancy(frame, u))); got != want {
-				t.Errorf("cell (%d, %d) is %v, want %v", frame, u, got, want)
+	// The lattice is as wide and as tall as its darkest cells reach, above the legend.
+	var area image.Rectangle
+	for y := range picture.Bounds().Dy() - legendHeight*pixelsPerPoint {
+		for x := range picture.Bounds().Dx() {
+			if alike(picture.At(x, y), shades[shadeOf(1)]) {
+				area = area.Union(image.Rect(x, y, x+1, y+1))
 			}
 		}
 	}
-	for _, c := range []struct {
-		t, u float64
-		want color.RGBA
-	}{{1, 0.5, pathColor}, {1.5, 0.5, white}, {1.5, 1, pathColor}, {2.5, 1.5, pathColor}, {3.5, 2, pathColor}, {2.5, 0.5, shade(levels / 2)}} {
-		if got := at(c.t, c.u); got != c.want {
-			t.Errorf("(%v, %v) is %v, want %v", c.t, c.u, got, c.want)
+	check := func(frame, u float64, want color.Color) {
+		t.Helper()
+		x, y := float64(area.Min.X)+(frame+0.5)/4*float64(area.Dx()), float64(area.Max.Y)-(u+0.5)/3*float64(area.Dy())
+		if got := picture.At(int(x), int(y)); !alike(got, want) {
+			t.Errorf("(%v, %v) is %v, want %v", frame, u, got, want)
 		}
 	}
+	for frame := range l.Frames {
+		for u := range l.Labels + 1 {
+			check(float64(frame)-0.3, float64(u)-0.3, shades[shadeOf(l.Occupancy(frame, u))])
+		}
+	}
+	for _, onPath := range [][2]float64{{0.5, 0}, {1, 0.5}, {2, 1}, {3, 1.5}} {
+		check(onPath[0], onPath[1], pathColor)
+	}
+	check(1, 0, color.White)
+	check(2, 0, shades[len(shades)/2])
 }
 
-type document struct {
-	Texts []string `xml:"text"`
-	Lines []struct {
-		Points string `xml:"points,attr"`
-		Stroke string `xml:"stroke,attr"`
-	} `xml:"polyline"`
-	Boxes []struct {
-		Fill string `xml:"fill,attr"`
-	} `xml:"path"`
+// alike allows for the rounding of a colour to 8 bits.
+func alike(a, b color.Color) bool {
+	p, q := color.RGBAModel.Convert(a).(color.RGBA), color.RGBAModel.Convert(b).(color.RGBA)
+	near := func(x, y uint8) bool { return max(x, y)-min(x, y) <= 1 }
+	return near(p.R, q.R) && near(p.G, q.G) && near(p.B, q.B)
 }
 
-func drawSVG(t *testing.T, title string, l Lattice) (d document) {
+// drawSVG returns the texts of the document, which must be well formed.
+func drawSVG(t *testing.T, title string, l Lattice) (texts []string) {
 	t.Helper()
 	var file bytes.Buffer
 	if err := (Figure{Title: title, Lattices: []Lattice{l}}).WriteSVG(&file); err != nil {
 		t.Fatal(err)
 	}
-	if strings.Contains(file.String(), "NaN") || file.Len() > 2<<20 {
+	if regexp.MustCompile(`[ ",]NaN`).Match(file.Bytes()) || file.Len() > 2<<20 {
 		t.Fatalf("the document has NaN, or its %d bytes are too many", file.Len())
 	}
-	if err := xml.Unmarshal(file.Bytes(), &d); err != nil {
-		t.Fatal(err)
+	for decoder := xml.NewDecoder(&file); ; {
+		token, err := decoder.Token()
+		if err == io.EOF {
+			return texts
+		} else if err != nil {
+			t.Fatal(err)
+		}
+		if text, ok := token.(xml.CharData); ok && len(bytes.TrimSpace(text)) > 0 {
+			texts = append(texts, string(text))
+		}
 	}
-	return d
 }
 
 func TestSVGKeepsTextAsText(t *testing.T) {
 	const title = `</text><script>"a" & 'b'`
-	d := drawSVG(t, title+"\x00\xff", small())
+	texts := drawSVG(t, title+"\x00\xff", small())
 	for _, want := range []string{title + "\ufffd\ufffd", "frame t", "labels emitted u", "occupancy", "best path"} {
-		if !slices.Contains(d.Texts, want) {
-			t.Errorf("%q lacks %q", d.Texts, want)
+		if !slices.Contains(texts, want) {
+			t.Errorf("%q lacks %q", texts, want)
 		}
 	}
 }
@@ -96,7 +102,7 @@ func TestSVGKeepsTextAsText(t *testing.T) {
 func TestLegendExplainsCirclesOnlyIfThereAreAny(t *testing.T) {
 	tall := Lattice{Frames: 2, Labels: 100, Emissions: make([]int32, 100), Occupancy: func(int, int) float64 { return 0 }}
 	for want, l := range map[bool]Lattice{true: small(), false: tall} {
-		if got := slices.Contains(drawSVG(t, "", l).Texts, "a label is emitted"); got != want {
+		if got := slices.Contains(drawSVG(t, "", l), "a label is emitted"); got != want {
 			t.Errorf("with %d labels, the legend has the circle: %t", l.Labels, got)
 		}
 	}
@@ -105,38 +111,24 @@ func TestLegendExplainsCirclesOnlyIfThereAreAny(t *testing.T) {
 func TestMonotonicPathStaysInsideTheAxes(t *testing.T) {
 	l := small()
 	l.LabelAdvance = 1
-	p, want := firstPanel(l), ""
-	for _, corner := range []point{{0.5, 0.5}, {1.5, 0.5}, {2.5, 1.5}, {3.5, 1.5}, {4, 2}} {
-		want += fmt.Sprintf("%g,%g ", short(p.x(corner.x)), short(p.y(corner.y)))
+	want := plotter.XYs{{X: 0, Y: 0}, {X: 1, Y: 0}, {X: 2, Y: 1}, {X: 3, Y: 1}, {X: 3.5, Y: 1.5}}
+	if got, _ := l.path(); !slices.Equal(got, want) {
+		t.Errorf("the path is %v, want %v", got, want)
 	}
-	for _, line := range drawSVG(t, "", l).Lines {
-		if line.Stroke == hex(pathColor) {
-			if line.Points != want {
-				t.Errorf("the path is %s, want %s", line.Points, want)
-			}
-			return
-		}
-	}
-	t.Error("there is no path")
 }
 
 func TestHugeLatticeKeepsALoneCellInSight(t *testing.T) {
-	darkest := func(peak float64) (n int) {
+	for _, lone := range [][2]int{{4999, 1000}, {0, 0}, {1234, 567}} {
 		l := Lattice{Frames: 5000, Labels: 1000, Emissions: make([]int32, 1000), Occupancy: func(t, u int) float64 {
-			if t == 4999 && u == 1000 {
-				return peak
+			if [2]int{t, u} == lone {
+				return 1
 			}
 			return 0.01
 		}}
-		for _, b := range drawSVG(t, "", l).Boxes {
-			if b.Fill == hex(shade(levels)) {
-				n++
-			}
+		if n := bytes.Count(l.cells().Pix, []byte{shadeOf(1)}); n != 1 {
+			t.Errorf("cell %v darkens %d pixels", lone, n)
 		}
-		return n
-	}
-	if with, without := darkest(1), darkest(0); with != without+1 {
-		t.Errorf("%d boxes are darkest with the cell, and %d without", with, without)
+		drawSVG(t, "", l)
 	}
 }
 
@@ -148,7 +140,7 @@ func TestOddLattices(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	if d := drawSVG(t, "", Lattice{Frames: 3, Labels: 5, Notice: "no path"}); !slices.Contains(d.Texts, "no path") {
-		t.Errorf("%q lacks the notice", d.Texts)
+	if texts := drawSVG(t, "", Lattice{Frames: 3, Labels: 5, Notice: "no path"}); !slices.Contains(texts, "no path") {
+		t.Errorf("%q lacks the notice", texts)
 	}
 }
