@@ -77,6 +77,7 @@ func audit(ctx context.Context, a *archive, with *neighbours, opts Options) (*Re
 	au.checkPlatformTags()
 	au.checkStableABI()
 	au.checkTorchPin()
+	au.checkTorchFound()
 	au.checkGPUTargets()
 	for _, f := range rec.check(a) {
 		au.fault(f)

@@ -1,6 +1,7 @@
 package wheel
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -45,6 +46,25 @@ func environment(t *testing.T) fixture {
 	record("torch", "torch", `CUDA.Toolkit[cufft, cublas]==13.0; platform_system == "Linux"`)
 	f.write("n/cuda_toolkit-1.0.dist-info/METADATA", metadata("cuda-toolkit", `nvidia-cublas; extra == "cublas"`))
 	return f
+}
+
+func TestPathFilesOfAnEnvironment(t *testing.T) {
+	shared := environment(t).dir + "/n"
+	for pth, found := range map[string]bool{
+		shared + "\n": true, "# a comment\r\n../../../../link\r\n": true, "import site; site.addsitedir('" + shared + "')": true,
+		".\nmissing\nimport os\n": false, "": false,
+	} {
+		f := newFixture(t)
+		et.Must(t, errors.Join(os.Symlink(shared, f.dir+"/n"), os.Symlink(shared, f.dir+"/link")))
+		f.write("env/lib/python3.11/site-packages/more.pth", pth)
+		f.ext("a", "n/torch/lib/libgomp.so.1")
+		f.write("w/demo/__init__.py", "import torch\n"+importExt)
+		f.require("torch")
+		report := mustAudit(t, f.pack(demoWheel), Options{With: []string{f.dir + "/env"}})
+		if says := strings.Contains(strings.Join(report.Warnings, ""), "found no torch in "+f.dir+"/env"); report.Loads != found || says == found {
+			t.Errorf("with %q, it loads: %v; warnings: %q", pth, report.Loads, report.Warnings)
+		}
+	}
 }
 
 func TestWhatCountsInAnEnvironment(t *testing.T) {

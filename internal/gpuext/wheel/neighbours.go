@@ -22,13 +22,15 @@ type neighbours struct {
 	named       []string // the packages that were named one by one, and so are taken to be imported by the user
 	namedWheels []*distribution
 	archives    []*archive
+	searched    []string // the paths that were given
+	sites       []string // the site-packages folders that have been read
 
 	self fileName        // the wheel under audit, which replaces any installed copy of itself
 	skip map[string]bool // the files of such a copy
 }
 
 func openNeighbours(paths []string, self fileName, metadata string) (*neighbours, error) {
-	n := &neighbours{tree: newTree(), layout: layoutFor(self), self: self, skip: map[string]bool{}}
+	n := &neighbours{tree: newTree(), layout: layoutFor(self), searched: paths, self: self, skip: map[string]bool{}}
 	n.countedFiles, n.countedPackages = map[string]bool{}, map[string]bool{}
 	for _, p := range paths {
 		if err := n.addPath(p); err != nil {
@@ -81,10 +83,10 @@ func (n *neighbours) addPath(name string) error {
 		return err
 	}
 	if sites := glob(dir, "lib/python3*/site-packages"); len(sites) > 0 {
-		return n.addSite(sites[len(sites)-1])
+		return n.addEnvironment(sites[len(sites)-1])
 	}
 	if isSitePackages(dir) {
-		return n.addSite(dir)
+		return n.addEnvironment(dir)
 	}
 	if wheels := glob(dir, "*.whl"); len(wheels) > 0 && !isPackage(dir) {
 		for _, w := range wheels {
@@ -201,6 +203,7 @@ func (n *neighbours) addFolder(dir, installed string, links int) error {
 			isDir, followed = info.IsDir(), links+1
 		}
 		switch {
+		case isDir && installed == n.packages && n.files[to+"/__init__.py"] != nil: // an earlier folder of the path has this package
 		case isDir && entry.Name() != "__pycache__" && followed <= 1:
 			if err := n.addFolder(from, to, followed); err != nil {
 				return err

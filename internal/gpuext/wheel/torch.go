@@ -58,3 +58,10 @@ func (n *neighbours) hasTorch() bool {
 	init := n.packages + "/torch/__init__.py"
 	return n.files[init] != nil && n.counts(init)
 }
+
+// checkTorchFound says so if the wheel needs PyTorch and --with has none, since the faults that follow would point elsewhere.
+func (au *auditor) checkTorchFound() {
+	if len(au.with.searched) > 0 && au.with.files[au.packages+"/torch/__init__.py"] == nil && (au.besideTorch() || len(au.linkersOfTorch()) > 0) {
+		au.report.Warnings = append(au.report.Warnings, "the wheel uses PyTorch, and --with found no torch in "+strings.Join(au.with.searched, " or "))
+	}
+}
