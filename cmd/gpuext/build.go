@@ -80,6 +80,21 @@ With no sources, the settings come from gpuext.toml; flags add to its lists and 
 	})
 	f := cmd.Flags()
 	f.SortFlags = false
+	addBuildFlags(cmd, &given)
+	f.StringVar(&host.Interpreter, "python", "", "the `PROGRAM` whose PyTorch and SDK packages to use")
+	f.StringVarP(&config, "config", "c", "", "read settings from `FILE`, or with - from standard input (default with no sources: gpuext.toml)")
+	f.StringVar(&given.BuildDir, "build-dir", "", "keep objects, translations and compile_commands.json in `DIR` (default: OUT.build)")
+	f.IntVarP(&options.Jobs, "jobs", "j", 0, "run `N` commands at once (default: MAX_JOBS, else one a processor)")
+	f.BoolVarP(&dryRun, "dry-run", "n", false, "print the commands and write nothing")
+	f.BoolVarP(&options.Verbose, "verbose", "v", false, "print each command that runs")
+	f.BoolVar(&given.ForCMake, "for-cmake", false, "")
+	f.Lookup("for-cmake").Hidden = true // for the module that this same binary prints
+	return cmd
+}
+
+// addBuildFlags adds the flags that say what to build.
+func addBuildFlags(cmd *cobra.Command, given *build.Spec) {
+	f := cmd.Flags()
 	f.StringVarP(&given.Output, "output", "o", "", "the `FILE` to build")
 	f.StringVar(&given.Backend, "backend", "", "the `NAME` of the target: cuda, rocm or cpu (default: from the sources, --arch, PyTorch and what is installed)")
 	f.StringArrayVar(&given.Arch, "arch", nil, "a `LIST` such as 8.0,9.0+PTX or gfx90a,gfx942 (default: TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH, else this machine's cards)")
@@ -98,16 +113,8 @@ With no sources, the settings come from gpuext.toml; flags add to its lists and 
 	f.StringVar(&given.Compiler, "compiler", "", "the device compiler: a `PROGRAM` such as nvcc, hipcc or, with --device-only, a bare clang++")
 	f.StringVar(&given.Map, "map", "", "a `FILE` of your own translations, as for hipify")
 	f.BoolVar(&given.NativeWarps, "native-warps", false, nativeWarpsUsage)
+	f.StringVar(&given.CUDAArch, "cuda-arch", "", cudaArchUsage)
 	f.StringArrayVar(&given.Allow, "allow", nil, "build in spite of findings of this `RULE` that mean wrong results (also GPUEXT_ALLOW)")
-	f.StringVar(&host.Interpreter, "python", "", "the `PROGRAM` whose PyTorch and SDK packages to use")
-	f.StringVarP(&config, "config", "c", "", "read settings from `FILE`, or with - from standard input (default with no sources: gpuext.toml)")
-	f.StringVar(&given.BuildDir, "build-dir", "", "keep objects, translations and compile_commands.json in `DIR` (default: OUT.build)")
-	f.IntVarP(&options.Jobs, "jobs", "j", 0, "run `N` commands at once (default: MAX_JOBS, else one a processor)")
-	f.BoolVarP(&dryRun, "dry-run", "n", false, "print the commands and write nothing")
-	f.BoolVarP(&options.Verbose, "verbose", "v", false, "print each command that runs")
-	f.BoolVar(&given.ForCMake, "for-cmake", false, "")
-	f.Lookup("for-cmake").Hidden = true // for the module that this same binary prints
-	return cmd
 }
 
 // buildSpec lays the command line over the settings file, if one applies.
@@ -128,7 +135,12 @@ func buildSpec(cmd *cobra.Command, given build.Spec, config string) (build.Spec,
 	if err != nil {
 		return spec, err
 	}
-	// The file's paths start at its folder, and the command line's at the current one.
+	return overlay(cmd, spec, given)
+}
+
+// overlay lays the command line over settings.
+func overlay(cmd *cobra.Command, spec, given build.Spec) (build.Spec, error) {
+	// The settings' paths start at their folder, and the command line's at the current one.
 	here, err := os.Getwd()
 	if err != nil {
 		return spec, err
@@ -159,6 +171,7 @@ func buildSpec(cmd *cobra.Command, given build.Spec, config string) (build.Spec,
 	spec.Backend = cmp.Or(given.Backend, spec.Backend)
 	spec.Module = cmp.Or(given.Module, spec.Module)
 	spec.Map = cmp.Or(given.Map, spec.Map)
+	spec.CUDAArch = cmp.Or(given.CUDAArch, spec.CUDAArch)
 	spec.Allow = append(spec.Allow, given.Allow...)
 	if cmd.Flags().Changed("native-warps") {
 		spec.NativeWarps = given.NativeWarps

@@ -131,7 +131,7 @@ func TestCMakeStopsAtWrongResults(t *testing.T) {
 	t.Setenv("GPUEXT_ALLOW", "")
 	dir := t.TempDir()
 	et.WriteFiles(t, dir, "GpuExt.cmake", et.Run(t, dir, "gpuext", "env", "--cmake"),
-		"k.cu", "__global__ void k(int *x) {\n#if __CUDA_ARCH__ >= 800\n*x = 1;\n#endif\n}\n__global__ void wide(int *x) { *x = warpSize; }",
+		"k.cu", "__global__ void k(int *x) {\n#if __CUDA_ARCH__ >= 800\nasm(\"exit;\");\n#endif\n}\n__global__ void wide(int *x) { *x = warpSize; }",
 		"CMakeLists.txt", "cmake_minimum_required(VERSION 3.20)\nproject(p CXX)\ninclude(GpuExt.cmake)\nadd_library(k SHARED k.cu)\ngpuext_hipify(k ARCH gfx90a ${MORE})")
 	wantPhrases(t, et.Run(t, dir, "sh", "-c", "! { cmake -B build && cmake --build build; }"), "k.cu:2:5:", "[arch-guard]")
 	wantPhrases(t, et.Run(t, dir, "sh", "-c", "cmake -B build '-DMORE=NATIVE_WARPS;ALLOW;arch-guard' && cmake --build build"), "wide follows the wave's width")

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -28,14 +29,16 @@ type checkFlags struct {
 func newCheckCommand() *cobra.Command {
 	var c checkFlags
 	cmd := &cobra.Command{
-		Use:   "check [PATH...]",
+		Use:   "check [PATH... | setup.py]",
 		Short: "Say whether CUDA sources will compile for AMD, without ROCm or a card",
 		Long: `Translate CUDA sources as a build would, and compile them for syntax and types with clang.
 
 It needs a clang, HIP's headers and, for sources that use PyTorch, any build of that.
 Errors are reported at the lines of the original, beside the translator's findings.
-With no paths, the sources and flags come from gpuext.toml. It exits 1 if there is anything to report.`,
-		Example: `  gpuext check csrc
+A setup.py is run, in a copy of its project, to learn its sources and flags. With no paths they come
+from gpuext.toml, or else from setup.py. It exits 1 if there is anything to report.`,
+		Example: `  gpuext check setup.py
+  gpuext check csrc
   gpuext check csrc -I third_party/include -D WITH_CUDA --arch gfx90a,gfx1100 --format sarif`,
 		RunE: c.run,
 	}
@@ -51,6 +54,7 @@ With no paths, the sources and flags come from gpuext.toml. It exits 1 if there 
 	f.StringVar(&c.format, "format", "text", "print findings as `FORMAT`: text, json or sarif")
 	f.StringVar(&c.given.Map, "map", "", "a `FILE` of your own translations, as for hipify")
 	f.BoolVar(&c.given.NativeWarps, "native-warps", false, nativeWarpsUsage)
+	f.StringVar(&c.given.CUDAArch, "cuda-arch", "", cudaArchUsage)
 	f.StringArrayVar(&c.given.Allow, "allow", nil, "leave out the translator's findings of this `RULE`")
 	f.StringVar(&c.options.Headers, "hip-headers", "", "take HIP's headers from `DIR` (default: ROCM_HOME, else the newest here that has what a source includes)")
 	f.StringVar(&c.given.Compiler, "compiler", "", "the clang `PROGRAM` to use (default: ROCm's, else the newest on PATH)")
@@ -74,27 +78,35 @@ func (c *checkFlags) run(cmd *cobra.Command, paths []string) error {
 	if err := checkFolders(c.given.IncludeDirs); err != nil {
 		return err
 	}
-	c.given.Sources = paths
-	spec, err := buildSpec(cmd, c.given, c.config)
-	if err != nil {
-		return err
-	}
-	if len(spec.Sources)+len(spec.ROCm.Sources) == 0 {
-		return errors.New("no sources: name some, or list them in gpuext.toml")
-	}
-	// A file's general architectures and compiler may be NVIDIA's.
-	if len(c.given.Arch) == 0 && !strings.Contains(strings.ToLower(strings.Join(spec.Arch, " ")), "gfx") {
-		spec.Arch = nil
-	}
-	if c.given.Compiler == "" && filepath.Base(spec.Compiler) == "nvcc" {
-		spec.Compiler = ""
-	}
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
-	c.options.Log = cmd.ErrOrStderr()
-	report, err := build.Check(ctx, spec, &c.host, c.options)
+	scratch, err := newScratch()
 	if err != nil {
 		return err
+	}
+	defer os.RemoveAll(scratch)
+	specs, err := c.specs(ctx, cmd, paths, scratch)
+	if err != nil {
+		return err
+	}
+	c.options.Log = cmd.ErrOrStderr()
+	var report build.Report
+	for _, spec := range specs {
+		// A file's general architectures and compiler may be NVIDIA's.
+		if len(c.given.Arch) == 0 && !strings.Contains(strings.ToLower(strings.Join(spec.Arch, " ")), "gfx") {
+			spec.Arch = nil
+		}
+		if c.given.Compiler == "" && filepath.Base(spec.Compiler) == "nvcc" {
+			spec.Compiler = ""
+		}
+		more, err := build.Check(ctx, spec, &c.host, c.options)
+		if err != nil {
+			return err
+		}
+		report.Add(more)
+	}
+	for i, f := range report.Findings {
+		report.Findings[i].File = outOfCopy(f.File, scratch)
 	}
 	if err := writeFindings(cmd.OutOrStdout(), c.format, report.Findings); err != nil {
 		return err
@@ -105,4 +117,25 @@ func (c *checkFlags) run(cmd *cobra.Command, paths []string) error {
 		return errFound
 	}
 	return nil
+}
+
+// specs returns what to check: the paths, the sources of a settings file, or each extension of a setup script.
+func (c *checkFlags) specs(ctx context.Context, cmd *cobra.Command, paths []string, scratch string) ([]build.Spec, error) {
+	if _, err := os.Stat(build.ConfigName); err != nil && len(paths) == 0 && c.config == "" {
+		if _, err := os.Stat(setupScript); err == nil {
+			paths = []string{setupScript}
+		}
+	}
+	if slices.ContainsFunc(paths, func(path string) bool { return filepath.Ext(path) == ".py" }) {
+		if len(paths) > 1 || c.config != "" {
+			return nil, errors.New("a setup script names all the sources, so it goes with no other path or settings file")
+		}
+		return c.scriptSpecs(ctx, cmd, paths[0], scratch)
+	}
+	c.given.Sources = paths
+	spec, err := buildSpec(cmd, c.given, c.config)
+	if err == nil && len(spec.Sources)+len(spec.ROCm.Sources) == 0 {
+		err = errors.New("no sources: name some, or list them in gpuext.toml")
+	}
+	return []build.Spec{spec}, err
 }

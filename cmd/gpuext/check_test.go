@@ -34,10 +34,11 @@ func installHeaders(t *testing.T) {
 func TestCheckOpenCases(t *testing.T) {
 	withoutROCm(t, copyFolder(t, openCases, "a $folder"))
 	installHeaders(t)
-	buildSays(t, "check include_order fragment dead_arm.cu unused_reduce.cu", exitOK, "compiled 4 of 4 sources for gfx942, 0 findings")
+	buildSays(t, "check include_order fragment dead_arm.cu unused_reduce.cu own_syncwarp.cu guarded_scan.cu", exitOK, "compiled 6 of 6 sources for gfx942, 0 findings")
+	buildSays(t, "check fast_paths.cu", exitFound, "fast_paths.cu compiles", "1 finding")
 	buildSays(t, "check func_attr.cu", exitFound, "func_attr.cu compiles", "has 65536 on gfx942")
-	buildSays(t, "check two_errors.cu tex.cu own_syncwarp.cu", exitFound, "0 of 3 sources",
-		"two_errors.cu:4:13: redefinition of 'ok' [compile-error]", "tex.cu:2:66: 'tex2D", "own_syncwarp.cu:2:31: static declaration")
+	buildSays(t, "check two_errors.cu tex.cu ptx.cu", exitFound, "0 of 3 sources",
+		"two_errors.cu:4:13: redefinition of 'ok' [compile-error]", "tex.cu:2:66: 'tex2D", "ptx.cu does not compile", "ptx.cu:1:49: invalid instruction")
 }
 
 func TestCheckReportsAtTheOriginalsPlaces(t *testing.T) {
@@ -61,6 +62,14 @@ func TestCheckReportsAtTheOriginalsPlaces(t *testing.T) {
 	}
 }
 
+func TestCheckHasTheIncludePathOfABuild(t *testing.T) {
+	withoutROCm(t, t.TempDir())
+	et.WriteFiles(t, ".", "src/a.cpp", "#include <lib/a.h>", "include/lib/a.h", "")
+	buildSays(t, "check src include", exitOK, "a build needs -I include")
+	buildSays(t, "check src include -I src", exitFound, "'lib/a.h' file not found")
+	buildSays(t, "check src -I include", exitOK)
+}
+
 func TestCheckAdvisesOnMissingHeaders(t *testing.T) {
 	withoutROCm(t, t.TempDir())
 	et.WriteFiles(t, ".", "a.cpp", "#include <mine.h>", "b.cpp", "#include <cudnn.h>")
@@ -77,6 +86,11 @@ func TestCheckWithACUDABuildOfPyTorch(t *testing.T) {
 	}
 	installHeaders(t)
 	buildSays(t, "check", exitOK, "k.cu compiles with HIP", "for gfx90a")
+
+	// PyTorch's own build translates the headers of its stable ABI in place.
+	et.Write(t, "stable.cpp", "#include <cuda_runtime_api.h>\n#include <torch/csrc/stable/macros.h>\n"+
+		"void f(void **stream) { aoti_torch_get_current_cuda_stream(0, stream); STD_CUDA_KERNEL_LAUNCH_CHECK(); }")
+	buildSays(t, "check stable.cpp", exitOK, "stable.cpp compiles")
 }
 
 func TestCheckRefusals(t *testing.T) {
@@ -92,6 +106,9 @@ func TestCheckRefusals(t *testing.T) {
 		"check k.cu --compiler true++":     "no program true++",
 		"check k.cu --allow compile-error": "no rule",
 		"check k.cu -I nowhere":            "no such folder",
+		"check k.cu --cuda-arch Ampere":    "no compute capability",
+		"check setup.py":                   "setup.py: no such file",
+		"check setup.py k.cu":              "no other path",
 		"check k.cu --format xml":          "text, json or sarif",
 	} {
 		buildSays(t, line, exitError, phrase)
@@ -111,6 +128,9 @@ func TestWrongResultsFailTheBuild(t *testing.T) {
 	t.Setenv("GPUEXT_ALLOW", "mixed-warp-width,arch-guard")
 	buildSays(t, line, exitOK, "up to date")
 	t.Setenv("GPUEXT_ALLOW", "")
+	twice := strings.Replace(line, "empty_kernel", "zero_fallback", 1)
+	buildSays(t, twice+" --allow warp-edge", exitOK, "compute capability 9.0", "built image")
+	buildSays(t, twice+" --cuda-arch 5.0", exitFound, "as for compute capability 5.0")
 	buildSays(t, strings.Replace(line, "empty_kernel", "warp_lock", 1), exitOK, "[warp-spin]", "built image")
 	buildSays(t, strings.Replace(line, "empty_kernel", "no_fuse", 1), exitOK, "built image")
 	et.Write(t, "k.cu", "__global__ void k(int *x) { *x = warpSize; }")

@@ -21,10 +21,10 @@ import (
 func init() { register(newHipifyCommand) }
 
 type hipifyFlags struct {
-	options                        hipify.Options
-	output, format, torch          string
-	maps                           []string
-	check, diff, inPlace, rocmArms bool
+	options                         hipify.Options
+	output, format, torch, cudaArch string
+	maps                            []string
+	check, diff, inPlace, rocmArms  bool
 }
 
 var (
@@ -32,7 +32,10 @@ var (
 	hipifyConventions = []string{"v1", "v2"}
 )
 
-const nativeWarpsUsage = "let code that names warpSize follow the wave's width, in place of 32 lanes"
+const (
+	nativeWarpsUsage = "let code that names warpSize follow the wave's width, in place of 32 lanes"
+	cudaArchUsage    = "for AMD, take the arms of tests of __CUDA_ARCH__ as a card of this `CAPABILITY` would, such as 7.5 (default: chosen for each source)"
+)
 
 func newHipifyCommand() *cobra.Command {
 	var f hipifyFlags
@@ -74,6 +77,7 @@ only with --check.`,
 	flags.BoolVar(&f.options.KeepNames, "keep-names", false, "with -o, give each output the name of its source")
 	flags.BoolVar(&f.rocmArms, "rocm-arms", false, "also translate the CUDA names in code behind a ROCm guard")
 	flags.BoolVar(&f.options.NativeWarps, "native-warps", false, nativeWarpsUsage)
+	flags.StringVar(&f.cudaArch, "cuda-arch", "", cudaArchUsage)
 	cobra.CheckErr(errors.Join(
 		cmd.MarkFlagDirname("output"),
 		cmd.MarkFlagDirname("include-dir"),
@@ -114,7 +118,10 @@ func checkFolders(includeDirs []string) error {
 	return nil
 }
 
-func (f *hipifyFlags) completeOptions() error {
+func (f *hipifyFlags) completeOptions() (err error) {
+	if f.options.CUDAArch, err = hipify.ParseCUDAArch(f.cudaArch); err != nil {
+		return fmt.Errorf("--cuda-arch: %w", err)
+	}
 	f.options.KeepROCmArms = !f.rocmArms
 	f.options.KeepNames = f.options.KeepNames || f.output == ""
 	switch f.torch {

@@ -15,7 +15,7 @@ func TestSetupScriptChoosesByBackend(t *testing.T) {
 	t.Setenv("GPUEXT_BACKEND", "rocm")
 	dir := t.TempDir()
 	et.WriteFiles(t, dir, "m.cpp", et.Extension("m", "int amd(); int mapped() { return 2; }", "amd() + unmapped()"),
-		"amd/k.cu", "__global__ void k(int *x) {\n#if __CUDA_ARCH__ >= 800\n*x = 1;\n#endif\n}\nint amd() { return FOR_AMD; }", "nvidia.cu", "#error not for AMD",
+		"amd/k.cu", "__global__ void k(int *x) {\n#if __CUDA_ARCH__ >= 800\nasm(\"exit;\");\n#endif\n}\nint amd() { return FOR_AMD; }", "nvidia.cu", "#error not for AMD",
 		"setup.py", `
 import os
 from gpuext import BuildExtension, GPUExtension

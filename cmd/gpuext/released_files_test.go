@@ -45,7 +45,7 @@ func TestTheSecondReleasesSettingsKeepTheirMeaning(t *testing.T) {
 	et.Program(t, "c++")
 	t.Setenv("GPUEXT_ALLOW", "")
 	t.Chdir(copyFolder(t, "cmd/gpuext/testdata/released/0.2.0", "project"))
-	et.WriteFiles(t, ".", "k.cu", "__global__ void k(int *x) {\n#if __CUDA_ARCH__ >= 800\n*x = 1;\n#endif\n}\n"+
+	et.WriteFiles(t, ".", "k.cu", "__global__ void k(int *x) {\n#if __CUDA_ARCH__ >= 800\nasm(\"exit;\");\n#endif\n}\n"+
 		"__global__ void wide(int *x) { *x = warpSize; }\n",
 		"cuda/bin/nvcc", "#!/bin/sh\necho release 12.4\n", "rocm/bin/hipcc", "#!/bin/sh\necho the compiler ran; exit 1\n",
 		"rocm/include/hip/hip_version.h", "")

@@ -75,6 +75,12 @@ class BuildExtension(build_ext):
     """
 
     no_python_abi_suffix = False
+    use_ninja = True  # subclasses that were written for PyTorch's command read it
+
+    def __init__(self, dist: Any, **options: Any) -> None:
+        """Takes the options of PyTorch's command, which its subclasses pass this way."""
+        super().__init__(dist)
+        self.no_python_abi_suffix = options.get("no_python_abi_suffix", self.no_python_abi_suffix)
 
     @classmethod
     def with_options(
@@ -96,13 +102,14 @@ class BuildExtension(build_ext):
         return files + [file for ext in self.extensions for file in _settings_of(ext).files()]
 
     def build_extension(self, ext: Extension) -> None:
-        on_device = any(Path(source).suffix in (".cu", ".hip") for source in ext.sources)
-        if not (on_device or _uses_torch(ext) or isinstance(ext, GPUExtension)):
+        if not _is_ours(ext):
             super().build_extension(ext)
             return
         work = Path(self.build_temp, "gpuext", ext.name)
         if self.force:
             shutil.rmtree(work, ignore_errors=True)
+        # As setuptools does, give host code the flags that Python was built with, and then the user's.
+        inherited = [sysconfig.get_config_var("CFLAGS"), os.environ.get("CFLAGS"), os.environ.get("CXXFLAGS")]
         command = [
             find_program(),
             "build",
@@ -112,17 +119,28 @@ class BuildExtension(build_ext):
             f"--build-dir={work}",
             "--config=-",
             *self._options(ext),
+            *each("--host-flag", shlex.split(" ".join(filter(None, inherited)))),
             *self._compile_options(ext),
             *self._link_options(ext),
             *_device_link_options(ext),
             "--",
-            *(str(source) for source in ext.sources if Path(source).suffix != ".cuh"),
+            *_sources(ext),
             *map(str, [*ext.extra_objects, *self.compiler.objects]),
         ]
         settings = _settings_of(ext).as_toml(Path(f"{work}.map"))
         sys.stdout.flush()
         if subprocess.run(command, input=settings, check=False).returncode != 0:
             raise CompileError(f"gpuext could not build {ext.name}: see its messages above")
+
+    def _describe(self, ext: Extension) -> dict[str, Any]:
+        """Returns the arguments that compile an extension, and its settings, for `gpuext check`."""
+        torch = ["--torch"] if _uses_torch(ext) else []
+        return {
+            "arguments": [f"--module={ext.name}", *torch, *self._compile_options(ext), "--", *_sources(ext)],
+            "settings": _settings_of(ext)
+            .as_toml(Path(self.build_temp, "gpuext", f"{ext.name}.map"))
+            .decode(),
+        }
 
     def _options(self, ext: Extension) -> list[str]:
         options = ["--torch"] if _uses_torch(ext) else []
@@ -151,12 +169,10 @@ class BuildExtension(build_ext):
             )  # Python 3.10, the oldest that PyTorch's headers allow
         defines = [m[0] if m[1] is None else f"{m[0]}={m[1]}" for m in macros if len(m) > 1]
         both = [f"-U{m[0]}" for m in macros if len(m) == 1] + (["-g"] if self.debug else [])
-        # As setuptools does, give host code the flags that Python was built with, and then the user's.
-        inherited = [sysconfig.get_config_var("CFLAGS"), os.environ.get("CFLAGS"), os.environ.get("CXXFLAGS")]
         return [
             *each("--include-dir", [*ext.include_dirs, *_folders(self.compiler.include_dirs)]),
             *each("--define", defines),
-            *each("--host-flag", [*shlex.split(" ".join(filter(None, inherited))), *both, *host]),
+            *each("--host-flag", [*both, *host]),
             *each("--device-flag", [*both, *device]),
         ]
 
@@ -172,6 +188,18 @@ class BuildExtension(build_ext):
             *each("--library", libraries),
             *each("--link-flag", flags),
         ]
+
+
+def has_device_code(ext: Extension) -> bool:
+    return any(Path(source).suffix in (".cu", ".hip") for source in ext.sources)
+
+
+def _is_ours(ext: Extension) -> bool:
+    return has_device_code(ext) or _uses_torch(ext) or isinstance(ext, GPUExtension)
+
+
+def _sources(ext: Extension) -> list[str]:
+    return [str(source) for source in ext.sources if Path(source).suffix not in (".cuh", ".h", ".hpp")]
 
 
 def _settings_of(ext: Extension) -> Settings:

@@ -21,5 +21,6 @@ hipify_setup() {
   once hipify_sdist warp-rnnt==0.7.0 fast-rnnt==1.3 torch-scatter==2.1.2 torch-cluster==1.6.3 \
     causal-conv1d==1.7.0 mamba-ssm==2.3.2.post1
   once hipify_sdist gsplat==0.1.11 nerfacc==0.5.3 torchsort==0.1.9
+  once hipify_sdist torch-sparse==0.6.18 torch-spline-conv==1.2.2 spatial-correlation-sampler==0.5.0
 }
 hipify_setup

@@ -36,10 +36,24 @@ type Report struct {
 	Archs           []string
 }
 
+// Add takes in the report of another extension.
+func (r *Report) Add(other *Report) {
+	r.Findings, r.Sources, r.Failed, r.Archs = append(r.Findings, other.Findings...), r.Sources+other.Sources, r.Failed+other.Failed, other.Archs
+	r.sort()
+}
+
+func (r *Report) sort() {
+	slices.SortFunc(r.Findings, func(a, b hipify.Finding) int {
+		return cmp.Or(cmp.Compare(a.File, b.File), cmp.Compare(a.Line, b.Line), cmp.Compare(a.Column, b.Column), cmp.Compare(a.Message, b.Message))
+	})
+	r.Findings = slices.Compact(r.Findings) // a header's errors come from each source that includes it
+}
+
 // A checker translates as a build does, and then has a clang read the result.
 type checker struct {
 	*planner
 	tree     *hipify.Plan
+	hasPTX   bool                     // the translator has seen inline PTX in code that ROCm compiles
 	units    []string                 // the sources to compile
 	headers  []*toolchain.SDK         // to try in turn, until one has all that a source includes
 	prologue []string                 // what gives a bare clang the declarations that hipcc would
@@ -66,6 +80,8 @@ func newChecker(spec Spec, host *toolchain.Host, opt CheckOptions, work string) 
 		return nil, err
 	}
 	spec.Add(spec.ROCm)
+	// The build's own compiler brings OpenMP's header, which this clang may lack.
+	spec.HostFlags, spec.DeviceFlags = withoutOpenMP(spec.HostFlags), withoutOpenMP(spec.DeviceFlags)
 	spec.Module = cmp.Or(spec.Module[strings.LastIndexByte(spec.Module, '.')+1:], "extension")
 	c = &checker{planner: newPlanner(spec, host, work), outputs: map[string]hipify.Output{}}
 	c.Backend = ROCm
@@ -168,10 +184,17 @@ func (c *checker) translateTree(opt CheckOptions) error {
 	if c.tree, err = hipify.Tree(append(paths, forced...), options); err != nil {
 		return err
 	}
-	c.spec.IncludeDirs = slices.Concat(c.spec.IncludeDirs, c.tree.GuessedDirs)
-	c.mirror(c.tree, slices.Concat(options.IncludeDirs, c.tree.GuessedDirs))
+	var guessed []string
+	if len(c.spec.IncludeDirs) == 0 { // with any -I, the user has said what the build has
+		guessed, c.spec.IncludeDirs = c.tree.GuessedDirs, c.tree.GuessedDirs
+	}
+	for _, dir := range guessed {
+		c.notice("headers were found in %s, so a build needs -I %[1]s", c.relative(dir))
+	}
+	c.mirror(c.tree, slices.Concat(options.IncludeDirs, guessed))
 	for _, file := range c.tree.Files {
 		c.outputs[c.relative(file.Source)] = file
+		c.hasPTX = c.hasPTX || file.HasPTX
 		named := slices.ContainsFunc(paths, func(path string) bool { return c.spec.abs(path) == file.Source })
 		if named || hipify.IsUnit(file.Source) && !file.Included {
 			c.units = append(c.units, file.Source)
@@ -201,9 +224,7 @@ func (c *checker) findTorchHeaders() error {
 	dir, err := c.host.ROCmHeadersOf(c.torch)
 	// A build for the CPU lacks the header that these stand for.
 	c.spec.Defines = slices.Concat(c.spec.Defines, []string{"C10_CUDA_NO_CMAKE_CONFIGURE_FILE", "C10_HIP_NO_CMAKE_CONFIGURE_FILE"})
-	for _, sdk := range c.headers {
-		sdk.IncludeDirs = append(sdk.IncludeDirs, dir)
-	}
+	c.torchForROCm = dir
 	return err
 }
 
@@ -232,7 +253,10 @@ func (c *checker) command(source, input string, sdk *toolchain.SDK, arch string)
 	c.sdk = sdk
 	defer func() { c.sdk = nil }()
 	rest := slices.Concat(c.shield(sdk), []string{"-w", "-fno-caret-diagnostics", "-fno-color-diagnostics", "-ftemplate-backtrace-limit=0",
-		"-idirafter", c.folder(filepath.Dir(source)), "-I" + c.folder(filepath.Dir(input)), c.file(input)})
+		"-idirafter", c.folder(filepath.Dir(source)), c.file(input)})
+	if !plain(filepath.Base(input), " ") { // as in a build, the input is then a link in another folder
+		rest = append(rest, "-I"+c.folder(filepath.Dir(input)))
+	}
 	if c.torch != nil && !toolchain.AtLeast(sdk.Version, 7) && languageOf(source) != langC {
 		rest = append(rest, "-include", c.generate("for-torch.h", forTorch))
 	}
@@ -261,7 +285,11 @@ func (c *checker) passes(source string, sdk *toolchain.SDK) (commands [][]string
 		if args = append(args, "-fsyntax-only"); !slices.Contains(args, "-nogpuinc") {
 			return [][]string{args}, nil
 		}
-		commands = append(commands, slices.Concat(args, []string{"--cuda-device-only"}))
+		device := slices.Concat(args, []string{"--cuda-device-only"})
+		if c.hasPTX { // only the assembler reads it, and generating code takes several times as long
+			device = append(slices.DeleteFunc(device, func(word string) bool { return word == "-fsyntax-only" }), "-fno-gpu-rdc", "-S", "-Xclang", "-emit-obj", "-o", os.DevNull)
+		}
+		commands = append(commands, device)
 	}
 	return append(commands, append(args, "--cuda-host-only")), nil
 }
@@ -294,6 +322,9 @@ func (c *checker) run(ctx context.Context, opt Options) (*Report, error) {
 	}
 	if opt.Jobs <= 0 {
 		opt.Jobs = c.defaultJobs()
+	}
+	for _, notice := range c.Notices {
+		fmt.Fprintln(opt.Log, "note:", notice)
 	}
 	for _, function := range c.tree.Native() {
 		fmt.Fprintln(opt.Log, function)
@@ -330,10 +361,7 @@ func (c *checker) run(ctx context.Context, opt Options) (*Report, error) {
 		return nil, err
 	}
 	report.Findings = slices.DeleteFunc(report.Findings, func(f hipify.Finding) bool { return c.spec.allows(f.Rule) })
-	slices.SortFunc(report.Findings, func(a, b hipify.Finding) int {
-		return cmp.Or(cmp.Compare(a.File, b.File), cmp.Compare(a.Line, b.Line), cmp.Compare(a.Column, b.Column), cmp.Compare(a.Message, b.Message))
-	})
-	report.Findings = slices.Compact(report.Findings) // a header's errors come from each source that includes it
+	report.sort()
 	return report, nil
 }
 

@@ -50,7 +50,10 @@ func (p *planner) commonFlags() []string {
 	var flags, system []string
 	if p.torch != nil {
 		flags = slices.Concat(p.torch.ABIFlags, []string{"-DTORCH_API_INCLUDE_EXTENSION_H", "-DTORCH_EXTENSION_NAME=" + p.spec.Module})
-		system = p.torch.IncludeDirs()
+		if p.torchForROCm != "" {
+			system = []string{p.torchForROCm}
+		}
+		system = append(system, p.torch.IncludeDirs()...)
 	}
 	switch {
 	case p.Backend == ROCm && p.torch != nil:

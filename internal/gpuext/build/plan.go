@@ -31,6 +31,11 @@ type Plan struct {
 	module   string              // the name that the output is to be imported by, if any
 	advice   string              // what may help if a step fails
 	host     *toolchain.Host
+
+	// For ROCm, what tells whether a compiler has read a source in place of its translation.
+	originals   map[string]bool // the files that have a translation, with whether it differs from them
+	includeDirs []string        // the project's own
+	replan      func() (*Plan, error)
 }
 
 // A step is one command. Its paths are spelt as in the command.
@@ -56,6 +61,8 @@ type planner struct {
 	torch  *toolchain.Torch  // set for a PyTorch extension
 	sdk    *toolchain.SDK    // nil for the CPU and for a bare clang
 	archs  []string
+
+	torchForROCm string // in a check, the headers in which a ROCm build of PyTorch differs from the one here
 
 	cc, cxx []string // the host compilers, each perhaps behind a launcher
 	device  string   // the device compiler
@@ -85,6 +92,7 @@ func New(spec Spec, host *toolchain.Host) (*Plan, error) {
 		spec.BuildDir = filepath.Clean(spec.Output) + ".build"
 	}
 	p := newPlanner(spec, host, spec.abs(spec.BuildDir))
+	p.replan = func() (*Plan, error) { return New(spec, host) }
 	if host.Cache == nil {
 		host.Cache, _ = os.ReadFile(filepath.Join(p.BuildDir, pythonName))
 	}

@@ -2,6 +2,7 @@ package build
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -35,6 +36,17 @@ type Options struct {
 
 // Run brings the output up to date, and reports whether it changed. A failed build leaves the old output as it was.
 func (p *Plan) Run(ctx context.Context, opt Options) (bool, error) {
+	changed, err := p.runOnce(ctx, opt)
+	if !errors.Is(err, errLateHeaders) {
+		return changed, err
+	}
+	if p, err = p.replan(); err != nil {
+		return false, err
+	}
+	return p.Run(ctx, opt)
+}
+
+func (p *Plan) runOnce(ctx context.Context, opt Options) (bool, error) {
 	if opt.Jobs <= 0 {
 		opt.Jobs = p.defaultJobs()
 	}
@@ -62,9 +74,13 @@ func (p *Plan) Run(ctx context.Context, opt Options) (bool, error) {
 		err = p.runPlain(ctx, opt)
 	}
 	err = errors.Join(err, p.settleDeps())
-	switch {
-	case ctx.Err() != nil:
+	if ctx.Err() != nil {
 		return false, errors.New("interrupted")
+	}
+	if err != nil || !p.installed() {
+		err = cmp.Or(p.refuseOriginals(opt.Log), err)
+	}
+	switch {
 	case errors.Is(err, ErrFailed) && p.advice != "":
 		return false, fmt.Errorf("%w (%s)", err, p.advice)
 	case err != nil:
@@ -160,12 +176,17 @@ func (p *Plan) compileCommands() string {
 	return string(text) + "\n"
 }
 
+func (p *Plan) installed() bool {
+	product := p.abs(p.product)
+	return exists(product) && toolchain.Stamp(product) == toolchain.Stamp(p.Output)
+}
+
 // install copies the product to the output, unless it is there already.
 func (p *Plan) install() (bool, error) {
-	product := p.abs(p.product)
-	if exists(product) && toolchain.Stamp(product) == toolchain.Stamp(p.Output) {
+	if p.installed() {
 		return false, nil
 	}
+	product := p.abs(p.product)
 	info, err := os.Stat(product)
 	if err != nil {
 		return false, err

@@ -52,6 +52,7 @@ type Spec struct {
 	OpenMP      bool     `toml:"openmp"`
 	Map         string   `toml:"map"`          // a file of the user's own translations
 	NativeWarps bool     `toml:"native_warps"` // code that names warpSize is ready for waves of any width
+	CUDAArch    string   `toml:"cuda_arch"`    // on ROCm, the compute capability whose arms device code takes
 	Allow       []string `toml:"allow"`        // the rules whose findings do not fail the build
 	Inputs
 
@@ -173,7 +174,7 @@ func (s *Spec) checkWords() error {
 		}
 	}
 	for _, rule := range s.Allow {
-		if !slices.Contains(rules, rule) {
+		if !slices.Contains(rules, rule) && !slices.Contains(hipify.RetiredRules, rule) {
 			return fmt.Errorf("there is no rule %q to allow: the rules are %s", rule, strings.Join(rules, ", "))
 		}
 	}

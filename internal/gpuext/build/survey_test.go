@@ -10,8 +10,9 @@ import (
 	"github.com/gornnt/rnnt/internal/gpuext/toolchain"
 )
 
-// TestSurvey holds the check to its word on real extensions. Each .cu file is compiled to an object with gfx90a's
-// machine code in it. One that does not compile must fail the check, and must also fail when PyTorch's hipify translates it.
+// TestSurvey holds the check to its word on real extensions. Each .cu file is compiled to an object with the machine
+// code of gfx90a and gfx1100 in it, and no finding may stop its build.
+// One that does not compile must fail the check, and must also fail when PyTorch's hipify translates it.
 // The figures come last, since they need the check and PyTorch's translation of every file.
 func TestSurvey(t *testing.T) {
 	if !et.Slow() {
@@ -74,6 +75,9 @@ func newSurvey(t *testing.T, project et.Project) *survey {
 	et.Must(t, err)
 	commands, err := c.prepare()
 	et.Must(t, err)
+	for _, finding := range c.wrong {
+		t.Errorf("%s: %s", project.Name, finding)
+	}
 	return &survey{c, project, commands, nil, map[[2]string]string{}, map[string]int{}}
 }
 
@@ -113,13 +117,14 @@ func (s *survey) try(t *testing.T, trial, source string) string {
 	return ""
 }
 
-// compileInFull compiles to an object, with the device libraries of Debian's hipcc, and returns the first error.
+// compileInFull compiles to an object, with ROCm's device libraries, and returns the first error.
 func compileInFull(t *testing.T, c *checker, source, input string) string {
 	args, err := c.command(source, input, c.headers[0], "gfx90a")
 	et.Must(t, err)
 	object := filepath.Join(t.TempDir(), "survey.o")
 	args = slices.DeleteFunc(args, func(word string) bool { return word == "-nogpulib" })
-	args = append(args, "--rocm-device-lib-path=/usr/lib/x86_64-linux-gnu/amdgcn/bitcode", "-mcode-object-version=5", "-c", "-o", object)
+	args = append(args, "--rocm-device-lib-path="+et.Installed(t, "rocm-device-libs/lib/amdgcn/bitcode"), "-mcode-object-version=5", "-c", "-o", object,
+		"--offload-arch=gfx1100", "-Xarch_gfx1100", "-U__AMDGCN_WAVEFRONT_SIZE", "-Xarch_gfx1100", "-D__AMDGCN_WAVEFRONT_SIZE=32")
 	var out strings.Builder
 	if err := c.execute(t.Context(), args, &out); err != nil {
 		for line := range strings.Lines(out.String()) {
@@ -130,7 +135,7 @@ func compileInFull(t *testing.T, c *checker, source, input string) string {
 		return err.Error()
 	}
 	if strings.Contains(string(et.Read(t, source)), "<<<") {
-		contains(t, string(et.Read(t, object)), "amdgcn-amd-amdhsa--gfx90a")
+		contains(t, string(et.Read(t, object)), "amdgcn-amd-amdhsa--gfx90a", "amdgcn-amd-amdhsa--gfx1100")
 	}
 	return ""
 }

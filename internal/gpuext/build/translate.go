@@ -2,6 +2,7 @@ package build
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"io"
 	"maps"
@@ -29,7 +30,7 @@ func (p *planner) translate() error {
 	if err != nil {
 		return err
 	}
-	tree, err := hipify.Tree(append(paths, forced...), options)
+	tree, err := hipify.Tree(slices.Concat(paths, forced, p.lateHeaders()), options)
 	if err != nil {
 		return err
 	}
@@ -45,9 +46,12 @@ func (p *planner) translate() error {
 
 // translationOptions also returns the headers that flags force into every source.
 func (p *planner) translationOptions() (options hipify.Options, forced []string, err error) {
-	options = hipify.Options{Follow: true, KeepNames: true, ImplyRuntime: true, NativeWarps: p.spec.NativeWarps, Archs: p.archs}
+	options = hipify.Options{Follow: true, KeepNames: true, ForBuild: true, UsesTorch: p.spec.Torch, NativeWarps: p.spec.NativeWarps, Archs: p.archs}
 	if p.torch != nil {
 		options.Torch = hipify.ConventionOf(p.torch.Version)
+	}
+	if options.CUDAArch, err = hipify.ParseCUDAArch(cmp.Or(p.spec.CUDAArch, p.host.Getenv(cudaArchVariable))); err != nil {
+		return options, nil, fmt.Errorf("--cuda-arch: %w", err)
 	}
 	if p.spec.ForCMake {
 		p.optionsForCMake(&options)
@@ -85,7 +89,8 @@ const oldPlatformMacro = "__HIP_PLATFORM_HCC__"
 // mirror plans the files of a translation, and points the include folders at them.
 func (p *planner) mirror(tree *hipify.Plan, includeDirs []string) {
 	mirror := filepath.Join(p.BuildDir, mirrorName)
-	p.mirrored = map[string]string{}
+	p.mirrored, p.originals = map[string]string{}, map[string]bool{}
+	p.includeDirs = includeDirs
 	for _, dir := range includeDirs {
 		if path, ok := tree.Path(mirror, dir); ok {
 			p.mirrored[dir] = path
@@ -94,6 +99,7 @@ func (p *planner) mirror(tree *hipify.Plan, includeDirs []string) {
 	for _, file := range tree.Files {
 		path, name := filepath.Join(mirror, file.Name), p.relative(file.Source)
 		p.mirrored[file.Source] = path
+		p.originals[file.Source] = !bytes.Equal(file.Text, file.Original)
 		if bytes.Contains(file.Original, []byte(oldPlatformMacro)) && !slices.Contains(p.spec.Defines, oldPlatformMacro) {
 			p.spec.Defines = append([]string{oldPlatformMacro}, p.spec.Defines...)
 		}
@@ -110,6 +116,10 @@ func (p *planner) mirror(tree *hipify.Plan, includeDirs []string) {
 				p.messages[path] = append(p.messages[path], finding.String())
 			}
 		}
+		if arch := file.CUDAArch; arch != 0 {
+			p.messages[path] = append(p.messages[path], fmt.Sprintf("%s: note: device code takes the arms for compute capability %d.%d; --cuda-arch or %s names another",
+				name, arch/100, arch%100/10, cudaArchVariable))
+		}
 		for _, function := range file.Native {
 			function.File = name
 			p.messages[path] = append(p.messages[path], function.String())
@@ -117,8 +127,11 @@ func (p *planner) mirror(tree *hipify.Plan, includeDirs []string) {
 	}
 }
 
-// allowVariable lists rules to allow, for builds whose settings are another's, such as pip's.
-const allowVariable = "GPUEXT_ALLOW"
+// These stand for --allow and --cuda-arch in builds whose settings are another's, such as pip's.
+const (
+	allowVariable    = "GPUEXT_ALLOW"
+	cudaArchVariable = "GPUEXT_CUDA_ARCH"
+)
 
 func (s *Spec) allows(rule string) bool { return slices.Contains(s.Allow, rule) }
 

@@ -19,6 +19,9 @@ const (
 // Projects are those that the translator is tried on.
 var Projects = []Project{
 	{"warp-rnnt", ".", ""},
+	{"spatial-correlation-sampler", ".", "-DUSE_CUDA"},
+	{"torch-spline-conv", "csrc", halfConversions},
+	{"torch-sparse", "csrc", halfConversions},
 	{"gsplat", "gsplat/cuda/csrc/third_party/glm", halfConversions},
 	{"nerfacc", "nerfacc/cuda/csrc/include", halfConversions},
 	{"torchsort", ".", ""},

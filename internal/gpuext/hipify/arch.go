@@ -1,14 +1,22 @@
 package hipify
 
 import (
+	"fmt"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
 
-// Conditions on NVIDIA's architectures and versions see 0 on ROCm, and choose their arms in silence.
+// The macros by which NVIDIA's compiler and headers give their architecture and version. See cards.go for how they choose code.
+
+const (
+	// archMacro stands for __CUDA_ARCH__. PyTorch's headers and ROCm's own would take that name itself to mean NVIDIA.
+	archMacro     = "GPUEXT_CUDA_ARCH"
+	versionAdvice = "add a case for ROCm, such as defined(USE_ROCM) or a test of HIP_VERSION"
+)
 
 var versionMacro = regexp.MustCompile(`^(_*(CUDA|CUDART|CUDA_API|CUDACC|CUBLAS|CURAND|CUFFT|CUSPARSE|CUSOLVER|CUDNN|CUB|CCCL)_(VERSION|VER_[A-Z]+|VER|MAJOR|MINOR)_*|__NVCC__)$`)
 
@@ -31,86 +39,63 @@ func (s *source) comparesArch(i int) bool {
 	return false
 }
 
-// recentArchs stand for the NVIDIA cards that code is written for.
-var recentArchs = []int64{900, 1200}
+// isNVIDIAMacro reports whether a name is one of these macros, and neither the project nor its build gives it a meaning on ROCm.
+func (p *project) isNVIDIAMacro(s *source, name string) bool {
+	return (isArchMacro(name) || isVersionMacro(name)) && !p.settles(s, name) && !p.switches.given[name]
+}
 
-// enterOnArch follows the chain into the arm of the directive at i. Other tests than the architecture's are taken to pass.
-func (c *chain) enterOnArch(s *source, i int) {
-	c.onArch = c.outerOnArch
-	if c.testsArch = c.testsArch || !c.ported && s.comparesArch(i); !c.testsArch {
-		return
-	}
-	for v, arch := range [2]int64{rocm: 0, cuda: recentArchs[0]} {
-		takes := s.takes(i, arch)
-		c.onArch[v], c.takenOnArch[v] = min(c.onArch[v], takes, c.takenOnArch[v].not()), max(c.takenOnArch[v], takes)
+func (s *source) learnNVIDIAMacro(name string, forItsValue bool) {
+	if name == "__CUDA_ARCH__" && forItsValue {
+		s.traits |= testsNVIDIA | comparesArch
+	} else if isArchMacro(name) || isVersionMacro(name) {
+		s.traits |= testsNVIDIA
 	}
 }
 
-// learnArchMacro records the #define whose name is token i, if it is a switch such as HAS_AMPERE that the architecture sets.
-func (s *source) learnArchMacro(i int, compiled [2]truth) {
-	sym := s.symbols[s.at(i)]
-	if compiled[rocm] == compiled[cuda] && !sym.followsArch() {
-		return
+var computeCapability = regexp.MustCompile(`^(?:sm_)?(\d{1,2})\.?(\d)$`)
+
+// ParseCUDAArch returns the value of __CUDA_ARCH__ for a compute capability such as 7.5 or sm_75, or 0 for "".
+func ParseCUDAArch(text string) (int, error) {
+	if m := computeCapability.FindStringSubmatch(text); m != nil {
+		return strconv.Atoi(m[1] + m[2] + "0")
+	} else if text != "" {
+		return 0, fmt.Errorf("%q is no compute capability: write one such as 7.5", text)
 	}
-	value := maybe
-	if n, ok := s.constant(i+1, s.directiveEnd(i)); ok || s.kind(i+1) == cpp.End {
-		value = truthOf(!ok || n != 0)
-	}
-	for v := range compiled {
-		sym.onArch[v] = max(sym.onArch[v], min(compiled[v], value))
-	}
-	sym.inherited = false
-	s.symbols[s.at(i)] = sym
+	return 0, nil
 }
 
-// followsArch reports whether a test of __CUDA_ARCH__ makes the macro true for one vendor and false for the other.
-func (sym symbol) followsArch() bool {
-	return min(sym.onArch[rocm], sym.onArch[cuda]) == no && max(sym.onArch[rocm], sym.onArch[cuda]) == yes
+// recentToolkit returns the value of such a macro under CUDA 12.9.
+func recentToolkit(name string) value {
+	switch {
+	case strings.Contains(name, "MINOR"):
+		return exactly(9)
+	case strings.Contains(name, "MAJOR"):
+		return exactly(12)
+	case name == "CUDA_VERSION" || name == "CUDART_VERSION":
+		return exactly(12090)
+	}
+	return exactly(1 << 30)
 }
 
 // guard handles the conditional directive at token i, which was written without ROCm in mind.
 func (r *rewriter) guard(i int) {
-	var archs []int
-	version, derived, compared := -1, -1, r.comparesArch(i)
+	compared := r.comparesArch(i)
 	for j := i + 2; r.kind(j-1) != cpp.End; j++ {
-		if name := r.at(j); isArchMacro(name) {
-			archs = append(archs, j)
-		} else if version < 0 && isVersionMacro(name) && !r.settled(j) {
-			version = j
-		} else if r.symbols[name].followsArch() {
-			derived = j
+		switch name := r.at(j); {
+		case !r.project.isNVIDIAMacro(r.source, name):
+		case isVersionMacro(name) && !compared && !r.needsNVIDIAVersion(i):
+			r.report(j, ruleVersionGuard, name+" is not defined on ROCm, so this condition sees 0", versionAdvice)
+			return
+		case name != "__CUDA_ARCH__" || compared:
+		case r.project.keepsHostPath(r.source, i):
+			r.report(j, ruleArchGuard, "__CUDA_ARCH__ is not defined on ROCm, so device code takes the host's path here",
+				"if that path cannot run on the device, add one for defined(__HIP_DEVICE_COMPILE__)")
+		case r.handsOff(i):
+		case r.onlyQualifies(i):
+			r.replace(j, "__HIPCC__")
+		default: // whether it is defined only tells the device pass from the host pass
+			r.replace(j, "__HIP_DEVICE_COMPILE__")
 		}
-	}
-	report := func(at int, rule, message, advice string) {
-		if r.dropsWork(i) {
-			r.reportWrong(at, rule, message+" and the code that does the work is left out", advice)
-		} else {
-			r.report(at, rule, message, advice)
-		}
-	}
-	switch {
-	case len(archs) == 0 && derived >= 0 && r.dropsWork(i): // its definition has the warning
-		report(derived, ruleArchGuard, r.at(derived)+" comes from __CUDA_ARCH__, which is not defined on ROCm,", "add a case for ROCm where it is defined")
-	case len(archs) > 0 && (r.settled(archs[0]) || r.needsNVIDIAFeature(i) && !r.dropsWork(i)):
-	case compared:
-		report(archs[0], ruleArchGuard, r.at(archs[0])+" is not defined on ROCm, so this condition sees 0",
-			"add a case for ROCm, such as defined(__HIP_DEVICE_COMPILE__) or defined(__gfx942__)")
-	case len(archs) > 0 && r.guardsNVIDIACode(i):
-		report(archs[0], ruleArchGuard, "__CUDA_ARCH__ is not defined on ROCm, so device code takes the host's path here",
-			"if that path cannot run on the device, add one for defined(__HIP_DEVICE_COMPILE__)")
-	case len(archs) > 0 && !r.handsOff(i):
-		// Whether it is defined only tells the device pass from the host pass.
-		to := "__HIP_DEVICE_COMPILE__"
-		if r.onlyQualifies(i) {
-			to = "__HIPCC__"
-		}
-		for _, j := range archs {
-			r.replace(j, to)
-		}
-	}
-	if version >= 0 && !compared && !r.providesForAbsence(i) {
-		report(version, ruleVersionGuard, r.at(version)+" is not defined on ROCm, so this condition sees 0",
-			"add a case for ROCm, such as defined(USE_ROCM) or a test of HIP_VERSION")
 	}
 }
 
@@ -137,21 +122,37 @@ func (s *source) onlyQualifies(i int) bool {
 	return false
 }
 
-// guardsNVIDIACode reports whether the rest of the chain, after the directive at token i, holds what ROCm could not
-// compile or tests the device pass again. The host's path is then the likelier one to work.
-func (r *rewriter) guardsNVIDIACode(i int) bool {
-	for depth, j := 0, r.directiveEnd(i); j < len(r.tokens) && depth >= 0; j++ {
-		switch name := r.at(j); {
-		case r.kind(j) == cpp.Directive:
-			role, _ := r.directiveRole(j)
-			depth += role
-		case isArchMacro(name) || name == "__HIP_DEVICE_COMPILE__" || isAsm(name) && r.isPTX(j):
-			return true
-		case r.table.names.has(name) && r.table.names.entries[name] == none && !r.settled(j):
+// keepsHostPath reports whether the "#ifdef __CUDA_ARCH__" at token i has code for all cards that ROCm could not compile,
+// or tests the device pass again. The host's path is then the likelier one to work.
+func (p *project) keepsHostPath(s *source, i int) bool {
+	if !strings.Contains(s.spell(i, min(i+32, s.directiveEnd(i))), "__CUDA_ARCH__") {
+		return false
+	}
+	ofSomeCards := 0 // the depth of an inner test of the architecture
+	for depth, j := 1, s.directiveEnd(i); j < min(i+longestArm, len(s.tokens)) && depth > 0; j++ {
+		switch role, conditional := s.directiveRole(j); {
+		case s.kind(j) == cpp.Directive && conditional:
+			if depth += role; ofSomeCards == 0 && depth > 1 && s.comparesArch(j) {
+				ofSomeCards = depth
+			} else if depth < ofSomeCards {
+				ofSomeCards = 0
+			}
+		case s.at(j) == "__HIP_DEVICE_COMPILE__" || ofSomeCards == 0 && s.arms[j] == shared && p.needsNVIDIA(s, j):
 			return true
 		}
 	}
 	return false
+}
+
+// needsNVIDIA reports whether token i starts inline PTX, or is a name or a header that has no counterpart.
+func (p *project) needsNVIDIA(s *source, i int) bool {
+	if s.kind(i) == cpp.Header {
+		name := s.headerName(i)
+		return s.at(i-1) != "(" && p.userHeaders[name] == "" && s.hipHeader(i) == none &&
+			!slices.ContainsFunc(s.includes, func(inc include) bool { return inc.token == i })
+	}
+	name := s.at(i)
+	return s.roles[i] != 0 && (isAsm(name) && s.isPTX(i) || builtin().names.entries[name] == none && !isVersionMacro(name) && !p.settles(s, name))
 }
 
 // needsNVIDIAVersion reports whether the directive at i is like "#if defined(CUDA_VERSION) && CUDA_VERSION >= 11000":
@@ -164,122 +165,20 @@ func (s *source) needsNVIDIAVersion(i int) bool {
 			tested, compared = tested || isTest, compared || !isTest
 		}
 	}
-	return tested && compared && s.takes(i, 0) == no
+	return tested && compared && s.evaluateWith(i, func(name string) (value, bool) { return exactly(0), isVersionMacro(name) }) == no
 }
 
-// needsNVIDIAFeature reports whether the directive at i is like "#ifdef __CUDA_ARCH_FEAT_SM90_ALL".
-// Most of NVIDIA's own cards do not take that arm either, so its author has provided for the rest.
+// needsNVIDIAFeature reports whether the directive at i is like "#ifdef __CUDA_ARCH_FEAT_SM90_ALL", which no card of cards.go has.
 func (s *source) needsNVIDIAFeature(i int) bool {
-	for j := i + 2; s.kind(j-1) != cpp.End; j++ {
-		if hasAnyPrefix(s.at(j), "__CUDA_ARCH_FEAT_", "__CUDA_ARCH_SPECIFIC__", "__CUDA_ARCH_FAMILY_SPECIFIC__") {
-			return s.takes(i, 0) == no
-		}
+	return s.comparesArch(i) && s.evaluateWith(i, func(name string) (value, bool) {
+		return exactly(0), hasAnyPrefix(name, "__CUDA_ARCH_F", "__CUDA_ARCH_SPECIFIC")
+	}) == no
+}
+
+// archPrelude defines archMacro for the device's pass. The first definition wins, so a source's holds for its headers.
+func (s *source) archPrelude() string {
+	if s.cudaArch == 0 {
+		return ""
 	}
-	return false
-}
-
-// takes returns the truth of the directive at i for an NVIDIA architecture under a recent CUDA, or for ROCm if that is 0.
-func (s *source) takes(i int, arch int64) truth {
-	return s.evaluateWith(i, func(name string) (value, bool) {
-		switch sym := s.symbols[name]; {
-		case sym.followsArch() && arch == 0:
-			return value{truth: sym.onArch[rocm]}, true
-		case sym.followsArch():
-			return value{truth: sym.onArch[cuda]}, true
-		case !isArchMacro(name) && !isVersionMacro(name):
-			return value{}, false
-		case arch == 0 || name == "__CUDA_ARCH__":
-			return exactly(arch), true
-		case strings.Contains(name, "MINOR"):
-			return exactly(9), true
-		case strings.Contains(name, "MAJOR"):
-			return exactly(12), true
-		case name == "CUDA_VERSION" || name == "CUDART_VERSION":
-			return exactly(12090), true
-		}
-		return value{truth: yes}, true
-	})
-}
-
-// armTaken returns the directive of the first arm, from the one at i, that an architecture may take, or -1.
-func (r *rewriter) armTaken(i int, arch int64) int {
-	const longestChain = 64
-	for n, ok := 0, true; ok && n < longestChain; i, ok = r.nextArm[i] {
-		if n++; r.takes(i, arch) != no {
-			return i
-		}
-	}
-	return -1
-}
-
-// armContents says what is in an arm of an #if.
-type armContents struct {
-	onlyIncludes bool
-	works        bool // some statement has an effect
-	givesUp      bool // some statement returns or aborts
-	hasBraces    bool
-}
-
-var (
-	// givingUp starts a statement by which an arm says that it cannot do the work.
-	givingUp = regexp.MustCompile(`^(assert|__trap|__builtin_trap|__builtin_unreachable|abort|CUDA_KERNEL_ASSERT)$|UNSUPPORTED|NOT_(SUPPORTED|IMPLEMENTED)|NO_DEVICE_CODE`)
-	// optional starts a statement that can be left out.
-	optional = []string{"printf", "static_assert", "__nanosleep", "__syncwarp", "__builtin_assume", "using", "typedef",
-		"cudaGridDependencySynchronize", "cudaTriggerProgrammaticLaunchCompletion"}
-)
-
-// contents reads the arm that starts with the directive at i. At -1 there is none.
-func (s *source) contents(i int) armContents {
-	const longest = 2000 // tokens; enough to tell, and keeps deep nesting linear
-	c := armContents{onlyIncludes: true}
-	start := -1
-	for depth, j := 0, s.directiveEnd(i)+1; i >= 0 && j < min(len(s.tokens), i+longest); j++ {
-		if s.kind(j) == cpp.Directive {
-			role, conditional := s.directiveRole(j)
-			if conditional && role <= 0 && depth == 0 {
-				break
-			}
-			c.onlyIncludes = c.onlyIncludes && s.at(j+1) == "include"
-			depth, j = depth+role, s.directiveEnd(j)
-			continue
-		}
-		if c.onlyIncludes = false; start < 0 {
-			start = j
-		}
-		switch p := s.punct(j); {
-		case p == '{' || p == '}':
-			c.hasBraces, start = true, -1
-		case j == start && s.kind(j+1) == cpp.Directive && givingUp.MatchString(s.at(j)): // a macro with its own semicolon
-			c.givesUp, start = true, -1
-		case p != ';':
-		case s.at(start) == "return" && j-start <= 2 && s.kind(j-1) != cpp.Ident || s.spell(start, start+1) == "return;" || givingUp.MatchString(s.at(start)):
-			c.givesUp, start = true, -1
-		default:
-			isHint := s.spell(start, start+2) == "(void)" || isAsm(s.at(start)) && hasAnyPrefix(s.at(j-2), `"griddepcontrol`, `"prefetch`)
-			c.works, start = c.works || start < j && !isHint && !slices.Contains(optional, s.at(start)), -1
-		}
-	}
-	return c
-}
-
-// dropsWork reports whether, from the directive at i, ROCm gets no code where a recent NVIDIA card does its work.
-// That compiles, into a kernel that does nothing. A missing declaration is left to the compiler.
-func (r *rewriter) dropsWork(i int) bool {
-	taken := r.armTaken(i, 0)
-	ours := r.contents(taken)
-	if ours.works || r.scope.level() != functionLevel && !ours.hasBraces {
-		return false
-	}
-	return slices.ContainsFunc(recentArchs, func(arch int64) bool {
-		other := r.armTaken(i, arch)
-		theirs := r.contents(other)
-		return other != taken && (theirs.works || ours.givesUp && !theirs.givesUp)
-	})
-}
-
-// providesForAbsence reports whether the version guard at i loses nothing where there is no CUDA:
-// its author thought of that, and it holds only includes or has another arm.
-func (r *rewriter) providesForAbsence(i int) bool {
-	_, hasOther := r.nextArm[i]
-	return r.needsNVIDIAVersion(i) && (r.contents(i).onlyIncludes || hasOther && !r.dropsWork(i))
+	return fmt.Sprintf("#ifdef __HIP_DEVICE_COMPILE__\n#define %s %d\n#endif", archMacro, s.cudaArch)
 }

@@ -1,7 +1,9 @@
 package hipify
 
 import (
+	"cmp"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -90,11 +92,13 @@ type value struct {
 	truth truth
 	exact bool
 	n     int64
+
+	isDefined bool // it is that of a macro which is defined, even if as 0
 }
 
 var unknownValue = value{truth: maybe}
 
-func exactly(n int64) value { return value{truthOf(n != 0), true, n} }
+func exactly(n int64) value { return value{truth: truthOf(n != 0), exact: true, n: n} }
 
 func logical(t truth) value {
 	if t == maybe {
@@ -103,7 +107,7 @@ func logical(t truth) value {
 	return exactly(int64(t / yes))
 }
 
-// A condition evaluates the logic and comparisons of an #if for one vendor. All else in it is unknown.
+// A condition evaluates the logic, comparisons and plain arithmetic of an #if for one vendor. All else in it is unknown.
 type condition struct {
 	s      *source
 	vendor vendor
@@ -121,6 +125,11 @@ func (s *source) evaluate(i int, v vendor, ported bool) truth {
 // evaluateWith is like evaluate, but knows only the given macros.
 func (s *source) evaluateWith(i int, known func(name string) (value, bool)) truth {
 	return (&condition{s: s, known: known}).of(i)
+}
+
+// valueOf is like evaluateWith, for the expression in the tokens [i, end).
+func (s *source) valueOf(i, end int, known func(name string) (value, bool)) value {
+	return (&condition{s: s, known: known, i: i, end: end}).or()
 }
 
 func (c *condition) of(i int) truth {
@@ -157,7 +166,7 @@ func (c *condition) lookUp(name string) (value, bool) {
 
 func (c *condition) defined(name string) truth {
 	if v, ok := c.lookUp(name); ok {
-		return v.truth
+		return max(v.truth, truthOf(v.isDefined))
 	}
 	if state := c.state(name); state != unknown {
 		return truthOf(state != undefined)
@@ -204,15 +213,35 @@ func (c *condition) and() value {
 }
 
 func (c *condition) comparison() value {
-	v := c.unary()
+	v := c.operand(0)
 	for _, operator := range []string{"==", "!=", "<=", ">=", "<", ">"} {
 		if !c.sees("<<") && !c.sees(">>") && c.eat(operator) {
-			v = compare(v, operator, c.unary())
+			v = compare(v, operator, c.operand(0))
 			break
 		}
 	}
 	if c.skip(func() bool { return c.sees("&&") || c.sees("||") || c.sees("?") }) {
 		return unknownValue
+	}
+	return v
+}
+
+// arithmetic lists the operators that are evaluated, from those that bind least.
+var arithmetic = [][]string{{"<<"}, {"+", "-"}, {"*", "/"}}
+
+// operand reads a value made with the operators from the given level of arithmetic on.
+func (c *condition) operand(level int) value {
+	if level == len(arithmetic) {
+		return c.unary()
+	}
+	v := c.operand(level + 1)
+	for n := slices.IndexFunc(arithmetic[level], c.eat); n >= 0; n = slices.IndexFunc(arithmetic[level], c.eat) {
+		operator, w := arithmetic[level][n], c.operand(level+1)
+		if !v.exact || !w.exact || operator == "/" && w.n == 0 {
+			v = unknownValue
+			continue
+		}
+		v = exactly(map[string]int64{"<<": v.n << (w.n & 63), "+": v.n + w.n, "-": v.n - w.n, "*": v.n * w.n, "/": v.n / cmp.Or(w.n, 1)}[operator])
 	}
 	return v
 }
@@ -254,6 +283,9 @@ func (c *condition) unary() value {
 	case c.eat("("):
 		defer c.eat(")")
 		return c.or()
+	case text == "sizeof" && typeSizes[c.s.at(c.i+2)] != 0 && c.s.at(c.i+3) == ")":
+		c.i += 4
+		return exactly(typeSizes[c.s.at(c.i-2)])
 	case text == "defined":
 		c.i++
 		if c.eat("(") {

@@ -1,6 +1,7 @@
 package hipify
 
 import (
+	"cmp"
 	"strings"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
@@ -23,6 +24,7 @@ type examiner struct {
 	warpLoop     int       // the bound of the last loop over the steps of a 32-lane reduction, or -1
 	stepBy16     int       // the first shuffle by 16 or from lane 31, or -1
 	ofClasses    laneFlags // the flags that only the classes which it names have given it
+	wideStep     int       // a 32, 63 or 64 in an arm for ROCm, which shows that its shuffles are meant to span the wave
 	stepsBy32    bool      // a shuffle reaches the other half of a wave
 	usesWarpSize bool      // a using-declaration has brought in a namespace's warpSize
 	getterEnd    int       // the end of the last call that asks a device for the size of its warps
@@ -82,20 +84,19 @@ func (e *examiner) finish() {
 	if e.stepBy16 >= 0 && !e.stepsBy32 {
 		it.show(width32, e.stepBy16)
 	}
-	// A guard shows that someone has run this on AMD, unless the code still counts on 32 lanes.
-	if it.flags&(namesWidth|width32) == namesWidth && (e.guard >= 0 || it.flags&byHand != 0) {
-		why := e.guard
-		if why < 0 {
-			why = it.first
-		}
-		it.show(widthNative, why)
+	// A guard shows that someone has run this on AMD, though perhaps only with blocks that are 32 threads wide.
+	if it.flags&namesWidth != 0 && (e.guard >= 0 || it.flags&byHand != 0) {
+		it.show(prefersWave, cmp.Or(max(e.guard, 0), it.first))
+	}
+	if it.flags&spansUnlessFixed != 0 && e.wideStep > 0 {
+		it.show(widthNative|spansHalves, e.wideStep)
 	}
 	// Host code that works with a width must agree with its kernels.
 	// So must a class with warp functions, which a kernel may know only as a template's parameter.
 	sizesLaunches := it.flags&^e.ofClasses != 0 || e.ofClasses&flexible != 0
 	for _, l := range it.launches {
 		if sizesLaunches {
-			it.show(l.kernel.lanes&bothWidths, l.token)
+			it.show(l.kernel.lanes&(bothWidths|prefersWave), l.token)
 		}
 		if it.flags != 0 {
 			it.use(l.kernel.helper)
@@ -123,6 +124,9 @@ func (e *examiner) punctuator(i int) {
 
 // number takes in token i, a literal or a constant whose value is n.
 func (e *examiner) number(i int, n int64) {
+	if e.kind(i) == cpp.Number && (n == 63 || n == 64 || n == 32 || n == 5 && e.at(i-1) == ">") && e.author(i) == rocmOnly && !e.isShuffleWidth(i) {
+		e.wideStep = i
+	}
 	switch {
 	case n > 64:
 	case e.arms[i] == rocmOnly && e.splitsBy64(i, n) && laneName.MatchString(e.assigning):
@@ -181,7 +185,7 @@ func (e *examiner) identifier(i int) {
 		e.refer(i, v.symbol)
 	case name == "threadIdx":
 		e.derive(false)
-	case name == "if" || name == "else" || name == "while":
+	case name == "if" || name == "else" || name == "while" || name == "__syncthreads":
 		e.waits.keyword(e, i)
 	case name == "using":
 		e.usesWarpSize = e.usesWarpSize || e.at(i+3) == "warpSize"
@@ -218,6 +222,17 @@ func (e *examiner) declaration(i int, name string) {
 	e.byName[name] = v
 }
 
+// author returns the arm that token i was written for. It is shared if an arm for ROCm has only copied it from the one for CUDA.
+func (s *source) author(i int) arm {
+	const reach = 150
+	for j := max(0, i-reach); s.arms[i] == rocmOnly && j < min(len(s.tokens), i+reach); j++ {
+		if s.arms[j] == cudaOnly && s.at(j) == s.at(i) && s.spell(j-1, j+1) == s.spell(i-1, i+1) {
+			return shared
+		}
+	}
+	return s.arms[i]
+}
+
 // redeclaredAs32 reports whether an arm for CUDA, near token i, gives the same name the value 32.
 func (s *source) redeclaredAs32(i int) bool {
 	const reach = 40
@@ -231,7 +246,7 @@ func (s *source) redeclaredAs32(i int) bool {
 
 // asksForWidth takes in token i, which gives the size of a warp, and returns its flags.
 func (e *examiner) asksForWidth(i int) laneFlags {
-	if e.meansWave(e.arms[i]) {
+	if e.meansWave(e.author(i)) {
 		return widthNative
 	}
 	e.it.widths = append(e.it.widths, i)
@@ -246,10 +261,10 @@ func (e *examiner) global(i int, name string) {
 		if !e.isBuiltIn(i) {
 			return
 		}
-		sym = symbol{lanes: e.asksForWidth(i) | runtimeOnly}
+		sym = symbol{lanes: e.asksForWidth(i) | isWarpSize}
 	case e.asksForWarpAttribute(i):
 		sym = symbol{lanes: e.asksForWidth(i)}
-		e.getterEnd, _ = e.arguments(i + 1)
+		e.getterEnd = e.closer(i)
 	case e.is(i, warpAttributes...):
 		if i < e.getterEnd || e.at(i-1) == "case" {
 			return
@@ -260,7 +275,7 @@ func (e *examiner) global(i int, name string) {
 	case name == "coalesced_threads":
 		e.it.coalesced = i
 		return
-	case e.arms[i] == shared && (e.primitive(i) != nil || e.isWarpClass(i)):
+	case e.arms[i] == shared && (e.primitive(i) != nil || e.isWarpClass(i) || e.isCUBVote(i)):
 		sym.lanes = flexible
 	case e.arms[i] == rocmOnly && isPrimitive(name) && !sym.own:
 		sym = symbol{lanes: e.handWritten(i)}
@@ -277,6 +292,9 @@ func (e *examiner) global(i int, name string) {
 	case sym.isFunction && !e.is(i+1, "(", "<") && e.at(i-1) != "&":
 		return
 	}
+	if sym.lanes&spansUnlessFixed != 0 && sym.helper == nil {
+		e.it.spanning = append(e.it.spanning, i)
+	}
 	e.refer(i, sym)
 }
 
@@ -289,7 +307,7 @@ func (e *examiner) refer(i int, sym symbol) {
 	if sym.lanes == 0 {
 		return
 	}
-	if (e.is(i-1, "/", "%") || e.spell(i-2, i-1) == "&(") && (e.byName[e.assigning].perThread || e.waits.inCondition(e)) {
+	if sym.lanes&numbersLanes != 0 || (e.is(i-1, "/", "%") || e.spell(i-2, i-1) == "&(") && (e.byName[e.assigning].perThread || e.waits.inCondition(e)) {
 		e.derive(true)
 	}
 	if sym.isClass {
@@ -299,13 +317,10 @@ func (e *examiner) refer(i int, sym symbol) {
 	}
 	it.show(sym.lanes, i)
 	it.use(sym.helper)
-	if sym.lanes&runtimeOnly != 0 {
-		it.unsized = append(it.unsized, i)
-	}
 	if sym.givesMask || e.returnsMask(i) {
 		e.followMask(i)
 	}
-	if sym.lanes&(flexible|byHand) == 0 || sym.lanes&runtimeOnly != 0 {
+	if sym.lanes&(flexible|byHand) == 0 || sym.lanes&isWarpSize != 0 {
 		return
 	}
 	const loopHead = 60 // tokens from a loop's bound to the primitive in its body
@@ -324,10 +339,12 @@ func (s *source) handWritten(i int) laneFlags {
 	switch name := strings.TrimSuffix(s.at(i), "_sync"); {
 	case s.declares(i) || s.at(i+1) != "(" && s.kind(i+1) != cpp.End:
 		return 0
-	case name == "__syncwarp" || name == "__shfl_xor" || s.hasWidthArgument(i) || s.takesHalf(i):
+	case name == "__syncwarp" || name == "__shfl_xor" || s.hasWidthArgument(i) || s.returnsMask(i) && s.spell(s.closer(i)+1, s.closer(i)+2) == ">>":
 		return byHand
 	case name == "__shfl_up" || name == "__shfl_down":
-		return byHand | crossesWarps
+		return byHand | flexible | spansUnlessFixed
+	case name == "__shfl" || name == "__any" || name == "__all":
+		return byHand | flexible | spansUnlessFixed | prefersWave
 	}
 	return byHand | spansHalves | widthNative
 }

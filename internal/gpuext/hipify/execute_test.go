@@ -81,6 +81,7 @@ func TestKernelsCompileForAMD(t *testing.T) {
 #include <cuda_fp16.h>
 struct Half { __half h; __device__ Half(__half h) : h(h) {} };
 __device__ Half __shfl_up_sync(const unsigned mask, const Half v, const unsigned n) { return __shfl_up_sync(mask, v.h, n); }
+__device__ Half __shfl_sync(const unsigned mask, const Half v, const int lane) { return __shfl_sync(mask, v.h, lane); }
 __global__ void halves(Half *x, __half2 *y) { *x = __shfl_up_sync(~0u, *x, 1), *y = __shfl_xor_sync(~0u, *y, 1); }
 `
 	writeFiles(t, dir, map[string]string{

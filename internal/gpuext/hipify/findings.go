@@ -1,6 +1,7 @@
 package hipify
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"sort"
@@ -12,22 +13,20 @@ import (
 )
 
 const (
-	ruleArchGuard        = "arch-guard"
-	ruleGuardedName      = "guarded-name"
-	ruleInclude          = "ambiguous-include"
-	ruleInlinePTX        = "inline-ptx"
-	ruleMixedWidth       = "mixed-warp-width"
-	ruleNoCounterpart    = "no-counterpart"
-	rulePastedName       = "pasted-name"
-	ruleVersionGuard     = "version-guard"
-	ruleWarpSizeConstant = "warp-size-constant"
-	ruleWarpEdge         = "warp-edge"
-	ruleWarpSpin         = "warp-spin"
-	ruleCapability       = "compute-capability"
-	ruleLoadedName       = "loaded-name"
-	ruleRedefinition     = "redefinition"
-	ruleSharedMemory     = "shared-memory"
-	ruleTexture          = "texture"
+	ruleArchGuard     = "arch-guard"
+	ruleGuardedName   = "guarded-name"
+	ruleInclude       = "ambiguous-include"
+	ruleInlinePTX     = "inline-ptx"
+	ruleMixedWidth    = "mixed-warp-width"
+	ruleNoCounterpart = "no-counterpart"
+	rulePastedName    = "pasted-name"
+	ruleVersionGuard  = "version-guard"
+	ruleWarpBarrier   = "warp-barrier"
+	ruleWarpSpin      = "warp-spin"
+	ruleCapability    = "compute-capability"
+	ruleLoadedName    = "loaded-name"
+	ruleSharedMemory  = "shared-memory"
+	ruleTexture       = "texture"
 
 	// RuleCompiler is the rule of a compiler's errors, when they are reported as findings.
 	RuleCompiler = "compile-error"
@@ -39,23 +38,24 @@ type Rule struct{ Name, Summary string }
 // Rules lists every kind of finding.
 var Rules = []Rule{
 	{ruleInclude, "An include could name several files that are renamed."},
-	{ruleArchGuard, "__CUDA_ARCH__ has no value on ROCm."},
+	{ruleArchGuard, "A test of NVIDIA's architecture leaves work out on ROCm."},
 	{ruleGuardedName, "Code that only ROCm compiles uses a CUDA name."},
 	{ruleInlinePTX, "Inline PTX does not assemble for AMD cards."},
 	{ruleMixedWidth, "Code counts on 32 lanes and also follows the wave's width."},
 	{ruleNoCounterpart, "A CUDA name or header has no HIP counterpart."},
 	{rulePastedName, "A CUDA name is put together by the preprocessor."},
 	{ruleVersionGuard, "NVIDIA's version macros are not defined on ROCm."},
-	{ruleWarpSizeConstant, "warpSize is not a constant expression in ROCm 7."},
-	{ruleWarpEdge, "A shuffle ported by hand crosses from one 32-lane warp to the next."},
 	{ruleWarpSpin, "A warp may wait for another that is in the same wave."},
+	{ruleWarpBarrier, "Only some warps of a block reach a barrier."},
 	{ruleCapability, "AMD cards give compute capabilities that mean something else."},
 	{ruleLoadedName, "A string names a library or function of NVIDIA's to load."},
-	{ruleRedefinition, "Something is defined twice on ROCm."},
 	{ruleSharedMemory, "A kernel asks for more shared memory than the card has."},
 	{ruleTexture, "Some AMD cards have no texture units."},
 	{RuleCompiler, "The translation does not compile."},
 }
+
+// RetiredRules find nothing any more, but settings files may still allow them.
+var RetiredRules = []string{"redefinition", "warp-edge", "warp-size-constant"}
 
 // A note is a finding whose line is not known yet.
 type note struct {
@@ -66,7 +66,7 @@ type note struct {
 }
 
 func (s *source) report(token int, rule, message, advice string) {
-	if s.arms[token].live() {
+	if s.arms[token].live() && (s.isWhole || s.compiled == nil || s.compiled[token]) {
 		s.notes = append(s.notes, note{token: token, rule: rule, message: message, advice: advice})
 	}
 }
@@ -128,12 +128,13 @@ func (s *source) findings() []Finding {
 	if len(s.notes) == 0 {
 		return nil
 	}
-	slices.SortStableFunc(s.notes, func(a, b note) int { return a.token - b.token })
+	slices.SortStableFunc(s.notes, func(a, b note) int { return cmp.Or(a.token-b.token, int(truthOf(b.wrong))-int(truthOf(a.wrong))) })
 	lines := indexLines(s.text)
 	quiet := s.silenced(lines)
 	var findings []Finding
 	counted, column := uint32(0), 0 // carried along a line, which may be very long
-	for _, n := range slices.Compact(s.notes) {
+	// Of two findings of one rule at one place, the error says more.
+	for _, n := range slices.CompactFunc(s.notes, func(a, b note) bool { return a.token == b.token && a.rule == b.rule }) {
 		pos := s.tokens[n.token].Pos
 		line := lines.line(pos)
 		if quiet[silenced{line, ""}] || quiet[silenced{line, n.rule}] {

@@ -33,10 +33,6 @@ type chain struct {
 	// Under "#ifndef __CUDACC__" is code for host compilers, which is translated but of no use to hipcc.
 	hostOnly, outerHostOnly bool
 	takenByNVCC             truth
-
-	// Whether ROCm and a recent NVIDIA card compile the current arm, going by tests of __CUDA_ARCH__ alone.
-	onArch, outerOnArch, takenOnArch [2]truth
-	testsArch                        bool
 }
 
 // enter returns who compiles the arm that starts with the directive at token i.
@@ -53,8 +49,6 @@ func (c *chain) enter(s *source, i int) arm {
 	byNVCC := s.evaluate(i, cuda, true)
 	c.hostOnly = c.outerHostOnly || !c.ported && min(byNVCC, c.takenByNVCC.not()) == no
 	c.takenByNVCC = max(c.takenByNVCC, byNVCC)
-
-	c.enterOnArch(s, i)
 
 	inner := shared
 	switch {
@@ -156,12 +150,8 @@ func (p *project) scan(s, includer *source) {
 		end, line := s.directiveEnd(i), current
 		role, conditional := s.directiveRole(i)
 		hostOnly := len(chains) > 0 && chains[len(chains)-1].hostOnly
-		onArch := [2]truth{yes, yes}
-		if len(chains) > 0 {
-			onArch = chains[len(chains)-1].onArch
-		}
 		if role > 0 {
-			chains = append(chains, chain{start: i, outer: current, outerHostOnly: hostOnly, outerOnArch: onArch, ported: s.isPorted(i)})
+			chains = append(chains, chain{start: i, outer: current, outerHostOnly: hostOnly, ported: s.isPorted(i)})
 		}
 		switch last := len(chains) - 1; {
 		case conditional && last >= 0:
@@ -174,6 +164,9 @@ func (p *project) scan(s, includer *source) {
 			} else {
 				current = c.enter(s, i)
 				s.checkWidthSwitch(c, i, current)
+				for j, compared := i+2, s.comparesArch(i); j < end && line == shared; j++ {
+					s.learnNVIDIAMacro(s.at(j), compared)
+				}
 			}
 		case s.is(i+1, "error", "warning"):
 			line = cudaOnly
@@ -181,7 +174,7 @@ func (p *project) scan(s, includer *source) {
 			traits := p.include(s, i+2, current, in.level() != fileLevel)
 			switch {
 			case hostOnly:
-				traits &= usesTorch
+				traits &= usesTorch | testsNVIDIA
 			case s.traits&hasRuntime != 0:
 				traits &^= lateRuntime
 			case s.traits&hasCode != 0 && traits&hasRuntime != 0 && current == shared:
@@ -192,7 +185,6 @@ func (p *project) scan(s, includer *source) {
 			s.learnMacro(i+2, current, last >= 0 && chains[last].certain)
 			if current.live() {
 				p.switches.learn(s.at(i + 2))
-				s.learnArchMacro(i+2, onArch)
 			}
 			for j := i + 3; j < end; j++ {
 				if s.tokens[j].Kind == cpp.Ident {
@@ -205,7 +197,7 @@ func (p *project) scan(s, includer *source) {
 		}
 		s.arms[end] = line
 	}
-	p.order = append(p.order, s)
+	p.order, p.usesTorch = append(p.order, s), p.usesTorch || s.traits&usesTorch != 0
 }
 
 func (p *project) learn(s *source, i int, where arm, in *scope) {
@@ -214,9 +206,12 @@ func (p *project) learn(s *source, i int, where arm, in *scope) {
 	}
 	name := s.at(i)
 	s.learnName(i, name, where, in)
+	if where == shared {
+		s.learnNVIDIAMacro(name, true)
+	}
 	p.learnVariable(s, i)
 	p.learnProperties(s, i, name)
-	p.learnLoads(s, i, name, in)
+	p.learnOverloads(s, i, name, where, in)
 }
 
 // skipPreludes sets aside what earlier translations put before the file, and returns its first token.
@@ -228,7 +223,7 @@ func (s *source) skipPreludes() int {
 			break
 		}
 		rest = strings.TrimLeft(after, "\r\n")
-		s.traits |= hasRuntime | writtenForHIP
+		s.traits, s.isOutput = s.traits|hasRuntime|writtenForHIP, true
 	}
 	i := 0
 	for ; i < len(s.tokens) && int(s.tokens[i].Pos) < len(s.text)-len(rest); i++ {

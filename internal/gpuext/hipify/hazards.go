@@ -9,10 +9,10 @@ import (
 
 func isAsm(name string) bool { return name == "asm" || name == "__asm__" || name == "__asm" }
 
-// settled reports whether the project or the user's map gives the name at i a meaning on ROCm.
-func (r *rewriter) settled(i int) bool {
-	sym := r.symbols[r.at(i)]
-	return sym.own || sym.states[rocm] != undefined || r.project.userNames.has(r.at(i))
+// settles reports whether the project or the user's map gives a name a meaning on ROCm.
+func (p *project) settles(s *source, name string) bool {
+	sym := s.symbols[name]
+	return sym.own || sym.states[rocm] != undefined || p.userNames.has(name)
 }
 
 // checkHazards reports what is wrong with the identifier at token i, other than that HIP lacks it.
@@ -29,13 +29,8 @@ func (r *rewriter) checkHazards(i int, name string) {
 				"spell the names out, or paste HIP's prefix under #ifdef __HIP_PLATFORM_AMD__")
 		}
 	case isArchMacro(name):
-		if !r.context.inCondition() && !r.settled(i) && !r.isMacroName(i) {
+		if !r.inCondition() && !r.project.settles(r.source, name) && !r.isMacroName(i) && (name != "__CUDA_ARCH__" || r.arms[i] != shared) {
 			r.report(i, ruleArchGuard, name+" is not defined on ROCm", "give ROCm a definition of its own under #ifdef __HIP_PLATFORM_AMD__")
-		}
-	case r.roles[i]&noConstant != 0 || r.context.inCondition() && (name == "warpSize" && !r.symbols[name].own || r.symbols[name].lanes&runtimeOnly != 0):
-		if r.needsConstant(i) {
-			r.report(i, ruleWarpSizeConstant, name+" is not a constant expression in ROCm 7",
-				"size it for 64 lanes, or use a constant 32 throughout")
 		}
 	default:
 		r.checkRuntime(i, name)
@@ -45,8 +40,8 @@ func (r *rewriter) checkHazards(i int, name string) {
 // isParameter reports whether the identifier at i is a parameter of the macro that it is in.
 func (r *rewriter) isParameter(i int) bool {
 	const mostTokens = 256
-	name := r.context.macro
-	if name == 0 || !r.hasParameters(name) {
+	name := r.directiveStart + 2
+	if r.directiveStart < 0 || !r.isMacroName(name) || !r.hasParameters(name) {
 		return false
 	}
 	for j := name + 2; j < min(i, name+mostTokens) && r.at(j) != ")"; j++ {
@@ -90,90 +85,16 @@ func (s *source) isPTX(i int) bool {
 	return ptx.MatchString(text) || hidden && s.arms[i-1] != rocmOnly && strings.HasPrefix(s.extension(), ".cu")
 }
 
-// A constantContext follows a file's tokens to know where C++ wants a constant expression.
-type constantContext struct {
-	statement
-	saved       statement // the statement that a directive interrupts
-	inDirective bool
-	macro       int // the name of the macro being defined, or 0
-}
-
-type statement struct {
-	constant  bool // to the end of the statement
-	constexpr bool // its initializer will be
-	bounds    int  // depth in the brackets of an array's declaration
-	lastBound int  // the token that closed the last of them
-	enum      bool
-}
-
-func (c *constantContext) enterDirective() {
-	c.saved, c.statement, c.inDirective = c.statement, statement{}, true
-}
-
-func (c *constantContext) leaveDirective() {
-	c.statement, c.inDirective, c.macro = c.saved, false, 0
-}
-
-func (c *constantContext) inCondition() bool { return c.inDirective && c.macro == 0 }
-
-func (c *constantContext) see(s *source, i int) {
-	if c.inDirective && s.isMacroName(i) {
-		c.macro = i
-	}
-	switch s.at(i) {
-	case ";", "}":
-		c.statement = statement{}
-	case "{":
-		c.statement = statement{constant: c.enum}
-	case "enum":
-		c.enum = true
-	case "constexpr":
-		c.constexpr, c.constant = true, c.constant || s.at(i-1) == "if"
-	case "static_assert":
-		c.constant = true
-	case "=":
-		c.constant = c.constant || c.constexpr
-	case "[":
-		declared := s.declares(i-1) || s.at(i-2) == "*" && s.is(i-4, "__shared__", "const") || s.at(i-2) == ">" && s.kind(i-3) == cpp.Ident && s.is(i-4, "<", ",")
-		if c.bounds > 0 || s.kind(i-1) == cpp.Ident && declared && s.at(i-2) != "new" || c.lastBound == i-1 && i > 1 {
-			c.bounds++
-		}
-	case "]":
-		if c.bounds > 0 {
-			c.bounds--
-			c.lastBound = i
-		}
-	}
-}
-
-func (r *rewriter) needsConstant(i int) bool {
-	if r.context.inCondition() {
-		return !r.is(i-1, "defined", "ifdef", "ifndef", "undef", "elifdef", "elifndef") && r.at(i-2) != "defined" && r.context.constant
-	}
-	return r.context.constant || r.context.bounds > 0 || r.at(i-1) == "case" || r.at(i-2) == "__launch_bounds__" || r.inTemplateArguments(i)
-}
-
-// inTemplateArguments reports whether token i stands between a name's "<" and a ">", with only plain operands around it.
-func (s *source) inTemplateArguments(i int) bool {
-	const reach = 24
-	plain := func(j int) bool {
-		return s.kind(j) == cpp.Ident || s.kind(j) == cpp.Number || s.is(j, ",", "::", "*", "/", "+", "-")
-	}
-	open, shut := i-1, i+1
-	for open > i-reach && plain(open) {
-		open--
-	}
-	for shut < i+reach && plain(shut) {
-		shut++
-	}
-	return s.at(open) == "<" && s.kind(open-1) == cpp.Ident && s.at(shut) == ">" && s.at(shut+1) != "=" && s.kind(shut+1) != cpp.Number
-}
-
 func (r *rewriter) reportMissing(i, last int) {
 	name := r.spell(i, last)
 	switch {
-	case isVersionMacro(name) && r.context.inCondition(): // guard has reported it
+	case isVersionMacro(name) && r.inCondition(): // guard has reported it
 	case isVersionMacro(name):
+		if r.directiveStart < 0 && (name == "CUDA_VERSION" || name == "CUDART_VERSION") && r.arms[i] == shared && !r.isOutput { // as a function that returns it does
+			r.replace(i, "HIP_VERSION")
+			r.report(i, ruleVersionGuard, name+" becomes HIP_VERSION, which counts releases differently", "if the number matters, give ROCm its own code")
+			return
+		}
 		r.report(i, ruleVersionGuard, name+" is not defined on ROCm", "use HIP_VERSION under #ifdef __HIP_PLATFORM_AMD__; it counts releases differently")
 	default:
 		r.report(i, ruleNoCounterpart, name+" has no HIP counterpart", adviceFor(name))

@@ -7,6 +7,7 @@
 //
 //	source.go   decode and split into tokens
 //	guards.go   follow #if and #include, to learn which vendor compiles each token
+//	cards.go    choose the NVIDIA card whose arms each source takes; fallback.go finds the work that this leaves out
 //	lanes.go    choose each function's width of warp, from what examine.go and signs.go find in it
 //	rewrite.go  replace names and headers; hazards.go, arch.go and runtime.go report what is left
 //	prelude.go  define the warp functions, and what else HIP lacks (supplied.go)
@@ -42,6 +43,8 @@ type Options struct {
 	Torch Convention
 	// FindTorch, if set, replaces Torch. It is called at most once, and only for code that uses PyTorch.
 	FindTorch func() Convention
+	// UsesTorch says that the project is a PyTorch extension, even if no file shows it.
+	UsesTorch bool
 	// Map holds the user's own names and headers, which win over the table.
 	Map map[string]string
 	// IncludeDirs are searched for the project's own headers, as by a compiler's -I.
@@ -52,14 +55,17 @@ type Options struct {
 	KeepROCmArms bool
 	// NativeWarps says that code which names warpSize is ready for waves of any width. Otherwise it gets 32 lanes.
 	NativeWarps bool
+	// CUDAArch is the value of __CUDA_ARCH__ in device code, such as 750. By default one is chosen for each source.
+	CUDAArch int
 	// Defines are the macros that the compiler will be given, as NAME=VALUE. One may set the width of a warp.
 	Defines []string
 	// AllDefines says that it will be given no others. Otherwise a switch such as WITH_HIP is taken to be on.
 	AllDefines bool
 	// Archs are the AMD architectures that findings are about. By default they are about all.
 	Archs []string
-	// ImplyRuntime adds the runtime's header to every .cu file that lacks it, and not only to those with device code.
-	ImplyRuntime bool
+	// ForBuild says that a compiler will read the output in place of the originals. Every .cu file then gets the
+	// runtime's header, and the output also mirrors each include folder in which a header was found.
+	ForBuild bool
 
 	// Include and Exclude are globs that choose among the files of a folder. Exclude also drops named files.
 	Include, Exclude []string
@@ -120,6 +126,8 @@ type Output struct {
 	Source   string // the absolute path of the original
 	Shown    string // its path in findings
 	Included bool   // another file includes it
+	CUDAArch int    // the value that a source has been given for __CUDA_ARCH__, or 0
+	HasPTX   bool   // ROCm may compile inline PTX in it, whether or not the finding is silenced
 	Name     string // the path of the translation, relative to the output folder
 	Original []byte
 	Text     []byte

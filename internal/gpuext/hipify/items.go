@@ -47,13 +47,14 @@ type reading struct {
 	evidence  [bothWidths]int // the first token that shows each width
 	givesMask bool            // its value is a set of lanes
 	first     int             // the first token whose meaning depends on the width
-	crossing  int             // the first token that brings crossesWarps
+	ported    int             // the first token that brings prefersWave
 	coalesced int             // its last call of coalesced_threads, or 0
 	uses      []*helper
 	launches  []launch
 	widths    []int // the tokens that ask for a warp's size, and whose answer translation chooses
-	unsized   []int // those that stand for warpSize, which is no constant
+	spanning  []int // those that bring spansUnlessFixed themselves
 	spins     []int // the loops in which one warp may wait for another
+	barriers  []int // the calls of __syncthreads that only some warps reach
 }
 
 // A launch is a mention of a kernel, or of host code that does nothing with widths but launch one.
@@ -149,8 +150,8 @@ func (it *item) show(flags laneFlags, i int) {
 	if flags&flexible != 0 && it.flags&flexible == 0 {
 		it.first = i
 	}
-	if flags&crossesWarps != 0 && it.flags&crossesWarps == 0 {
-		it.crossing = i
+	if flags&prefersWave != 0 && it.flags&prefersWave == 0 {
+		it.ported = i
 	}
 	it.flags |= flags
 }
@@ -162,11 +163,8 @@ func (it *item) publish(names *laneNames) {
 	if flags&bothWidths == bothWidths {
 		flags &^= width32 // reported here, and not again at each use
 	}
-	if flags&(width32|namesWidth) != 0 {
-		flags &^= crossesWarps // likewise
-	}
 	if !it.isValue {
-		flags &^= runtimeOnly
+		flags &^= isWarpSize
 	}
 	var helpers []*helper
 	switch {

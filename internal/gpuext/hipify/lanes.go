@@ -10,20 +10,23 @@ import (
 
 // Code that has run only on NVIDIA mixes warpSize freely with 31, 32 and 32-bit masks, so naming it shows nothing.
 // Such code gets 32 lanes throughout, which is always right. The wave's width is for code that translation cannot
-// hold to 32, such as C10_WARP_SIZE and shuffles ported by hand, and for what that code calls.
+// hold to 32, such as C10_WARP_SIZE and ballots ported by hand, and for what that code calls.
 
 // laneFlags say how code depends on the width of a wave.
-type laneFlags uint8
+type laneFlags uint16
 
 const (
-	width32      laneFlags = 1 << iota // it counts on 32 lanes
-	widthNative                        // it sizes itself by the hardware's width
-	flexible                           // it uses a warp function or warpSize, whose width translation chooses
-	namesWidth                         // it uses warpSize
-	runtimeOnly                        // it is a macro for warpSize, so no constant
-	byHand                             // it uses HIP's own warp functions behind a ROCm guard
-	spansHalves                        // one of them mixes the two halves of a wave
-	crossesWarps                       // one of them shifts values over the edge between the halves
+	width32          laneFlags = 1 << iota // it counts on 32 lanes
+	widthNative                            // it sizes itself by the hardware's width
+	flexible                               // it uses a warp function or warpSize, whose width translation chooses
+	namesWidth                             // it uses warpSize
+	isWarpSize                             // it is a macro for warpSize
+	byHand                                 // it uses HIP's own warp functions behind a ROCm guard
+	spansHalves                            // one of them mixes the two halves of a wave
+	spansUnlessFixed                       // it uses a shuffle or vote that spans the wave, unless translation gives that a width
+	numbersLanes                           // it uses a lane's place in the wave, likewise
+	prefersWave                            // it was ported for the wave's width, which it gets unless something shows 32 lanes
+	shown32                                // among an item's callers: one has 32 lanes for a reason, and not only by default
 
 	bothWidths = width32 | widthNative
 )
@@ -139,18 +142,19 @@ func (p *project) decideWidths() {
 	for _, it := range items {
 		for _, l := range it.launches {
 			if l.narrow != 0 && l.kernel.helper != nil {
-				l.kernel.helper.mark(width32)
+				l.kernel.helper.mark(width32 | shown32)
 			}
 		}
 		switch {
 		case it.flags&widthNative != 0:
 			it.assume(widthNative)
 		case it.flags&width32 != 0:
-			it.assume(width32)
+			it.assume(width32 | shown32)
 		case it.flags != 0 && (it.helper == nil || !it.helper.used):
 			unsettled = append(unsettled, it)
 		}
 	}
+	settlePorts(items)
 	var hosts []*item
 	for _, it := range unsettled {
 		switch isRoot := it.isKernel || it.helper == nil || len(it.launches) > 0; {
@@ -160,6 +164,8 @@ func (p *project) decideWidths() {
 		// A header's callers may be in a file that was not given.
 		case it.file.widths == widthNative && (!isRoot && !IsUnit(it.file.path) || it.file.nativeWarps):
 			it.assume(widthNative)
+		case isRoot && it.flags&namesWidth != 0:
+			it.assume(width32 | shown32)
 		case isRoot:
 			it.assume(width32)
 		}
@@ -167,6 +173,30 @@ func (p *project) decideWidths() {
 	decideHosts(hosts, items)
 	for _, it := range items {
 		it.reportWidths()
+		if !it.native() && (it.flags&(width32|namesWidth) != 0 || it.callers&(shown32|widthNative) == shown32) && !it.file.isOutput {
+			for _, i := range it.spanning {
+				it.file.roles[i] |= needsWidth | notable
+			}
+		}
+	}
+}
+
+// settlePorts gives the wave's width to the code that prefers it, unless that shares a function with code for 32 lanes.
+func settlePorts(items []*item) {
+	open := slices.DeleteFunc(slices.Clone(items), func(it *item) bool { return it.flags&(bothWidths|prefersWave) != prefersWave })
+	for again := true; again; {
+		again = false
+		for _, it := range open {
+			if it.callers == 0 && slices.ContainsFunc(it.uses, func(h *helper) bool { return h.marked&shown32 != 0 }) {
+				it.assume(width32 | shown32)
+				again = true
+			}
+		}
+	}
+	for _, it := range open {
+		if it.callers == 0 {
+			it.assume(widthNative)
+		}
 	}
 }
 
@@ -214,7 +244,7 @@ func (s *source) findItems(names *laneNames) {
 	items := s.split()
 	s.examineAll(items, names)
 	for _, it := range items {
-		if it.flags != 0 || len(it.launches)+len(it.spins) > 0 {
+		if it.flags != 0 || len(it.launches)+len(it.spins)+len(it.barriers) > 0 {
 			s.items = append(s.items, it)
 		}
 		if !it.isValue {
@@ -222,9 +252,6 @@ func (s *source) findItems(names *laneNames) {
 		}
 		for _, i := range it.widths {
 			s.roles[i] |= choosesWidth
-		}
-		for _, i := range it.unsized {
-			s.roles[i] |= noConstant
 		}
 	}
 }

@@ -55,7 +55,7 @@ var laneSamples = map[string]sample{
 	"CUB opened":        {text: "using namespace «cub|hipcub»;\nvoid k() { WarpReduce<int> a(t[threadIdx.x / 32]); }", findings: "2:mixed-warp-width"},
 	"CUB with a width":  {text: "using namespace «cub|hipcub»;\nvoid k() { WarpReduce<int, 32> a(t[threadIdx.x / 32]); }"},
 	"not CUB's":         {text: "void k() { WarpReduce<int> a(t[threadIdx.x / 32], LaneId(), WARP_BALLOT(p)); }"},
-	"PyTorch's shuffle": {text: "void k(at::Half v) { out[threadIdx.x / 32] = WARP_SHFL(v, 0); }", findings: "1:mixed-warp-width"},
+	"PyTorch's shuffle": {text: "void k(at::Half v) { out[threadIdx.x / 32] = WARP_SHFL(v, 0«|, 32»); }"},
 	"PyTorch's ballot":  {text: "void k(at::Half v) { out[threadIdx.x / 32] = WARP_BALLOT(v); }", findings: "1:mixed-warp-width"},
 	"PyTorch's at 32":   {text: "void k(at::Half v) { out[threadIdx.x / 32] = WARP_SHFL(v, 0, 32) + WARP_SHFL_XOR(v, 1); }"},
 	"mask narrowed later": {text: "void k() { const auto m = «__ballot_sync|gpuext_wave_ballot_sync»(~0u, p[warpSize]);\nn = __popc(x);\nn = __popc(m & x); }",
@@ -66,24 +66,8 @@ var laneSamples = map[string]sample{
 	"apart in a file": {text: reduction("warpSize / 2", waveShuffle) + "__global__ void k() { v += " + warpShuffle + "(~0u, v, 16); }"},
 	"mixed by a parameter": {text: "template <class T, int N = 32>\n" + reduction("N / 2", warpShuffle) + "__global__ void k() { out[threadIdx.x / warpSize] = sum<int>(v); }",
 		findings: "3:mixed-warp-width"},
-	"local constant":    {text: "void k() { const int n = warpSize;\n__shared__ int a[n]; }", findings: "2:warp-size-constant"},
 	"narrow mask":       {text: "void k() { int lane = threadIdx.x % warpSize;\nunsigned m = «__ballot_sync|gpuext_wave_ballot_sync»(~0u, p); }", findings: "2:mixed-warp-width"},
 	"unrolled for both": {text: "void k() { if (warpSize == 64) v += " + waveShuffle + "(~0u, v, 32); v += " + waveShuffle + "(~0u, v, 16); }"},
-	"constants": {text: `#define W warpSize
-__shared__ float a[4][warpSize + 1];
-__shared__ T *b[W];
-constexpr int c = 2 * warpSize;
-static_assert(warpSize == 32, "");
-Array<int, warpSize> d;
-enum { e = warpSize };
-#if W == 32
-#endif
-void f() { if constexpr (warpSize > 32) {} }
-`, findings: "2:warp-size-constant 3:warp-size-constant 4:warp-size-constant 5:warp-size-constant 6:warp-size-constant 7:warp-size-constant 8:warp-size-constant 10:warp-size-constant"},
-	"not constants": {text: `constexpr int f() { int a[2] = {warpSize, 1}; x[warpSize] = y * z[i][warpSize]; return q[warpSize]; }
-void g() { for (i = 0; i < warpSize; i++) if (a < warpSize && b > c) p = new int[warpSize], n = m << warpSize >> 1; }
-#ifdef warpSize
-#endif`},
 }
 
 const (
@@ -91,6 +75,11 @@ const (
 	portable   = "__global__ void wide() { out[threadIdx.x / C10_WARP_SIZE] = v; }\n"
 	shuffleArm = "#ifdef USE_ROCM\n#define DOWN(v, n) __shfl_down(v, n)\n#define FIRST(v) __shfl(v, 0)\n#endif\n"
 )
+
+// keptTo32 is shuffleArm, with one of its shuffles given 32 lanes.
+func keptTo32(name string) string {
+	return strings.Replace(shuffleArm, "__"+name+"(", "«__"+name+"|gpuext_warp_"+name+"»(", 1)
+}
 
 var warpSizeSamples = map[string]sample{
 	"with the shuffles": {text: reduction(is32+" / 2", warpShuffle)},
@@ -133,25 +122,30 @@ var warpSizeSamples = map[string]sample{
 	"in a string":                    {text: "auto a = R\"(v += __shfl_down_sync(~0u, v, 16);)\";\nauto b = \"threadIdx.x % warpSize\";\nauto c = \"warpSize: %d; use __shfl_sync() instead\";", findings: "1:mixed-warp-width 2:mixed-warp-width"},
 	"narrow launch":                  {text: portable + "void run() { dim3 block(32, 4);\nwide<<<f(1, 2), block>>>(); }", findings: "3:mixed-warp-width"},
 	"PyTorch's reduction":            {text: "__global__ void k() { out[threadIdx.x / warpSize] = at::native::cuda_utils::WarpReduceSum(v); }"},
-	"PyTorch's shift":                {text: "__global__ void k(at::Half v) { out[threadIdx.x / " + is32 + "] = WARP_SHFL_DOWN(v, 1); }", findings: "1:warp-edge"},
+	"PyTorch's shift":                {text: "__global__ void k(at::Half v) { out[threadIdx.x / " + is32 + "] = WARP_SHFL_DOWN(v, 1«|, 32»); }"},
 
-	"guarded":             {text: "__global__ void k() {\n#ifdef USE_ROCM\nf();\n#endif\nx[warpSize] = " + waveShuffle + "(~0u, v, 1); }"},
-	"guarded, but for 32": {text: "__global__ void k() {\n#ifdef USE_ROCM\nf();\n#endif\nif (threadIdx.x == 31) x[" + is32 + "] = 1; }"},
-	"guard elsewhere":     {text: "#ifdef USE_ROCM\nint f();\n#endif\n__global__ void k() { x[" + is32 + "] = 1; }"},
-	"written for HIP":     {text: "#include <hip/hip_runtime.h>\n__global__ void k() { x[warpSize] = 1; }"},
-	"arm at the wave's":   {text: shuffleArm + "__global__ void k() { for (int s = warpSize / 2; s; s /= 2) v += DOWN(v, s); }"},
-	"arm's shift":         {text: shuffleArm + "__global__ void k() { for (int s = 16; s; s /= 2) v += DOWN(v, s); }", findings: "5:warp-edge"},
-	"arm's broadcast":     {text: shuffleArm + "__global__ void k() { x[threadIdx.x / 32] = FIRST(v); }", findings: "5:mixed-warp-width"},
-	"arm's ballot":        {text: "__device__ void f() {\n#ifdef USE_ROCM\nunsigned m = __ballot(p);\n#endif\n}", findings: "3:mixed-warp-width"},
-	"arm's own half":      {text: "__device__ void f() {\n#ifdef USE_ROCM\nunsigned m = __ballot(p) >> (threadIdx.x & 32);\n#endif\nx[threadIdx.x / 32] = m; }"},
-	"arm's lane":          {text: "__global__ void k() {\n#ifdef USE_ROCM\nint lane = __lane_id();\n#endif\nx[threadIdx.x >> 5] = lane; }", findings: "5:mixed-warp-width"},
-	"arm's lane of 64":    {text: "__global__ void k() {\n" + forEach("int lane = threadIdx.x & 63;", "int lane = threadIdx.x & 31;") + "x[lane] = " + waveShuffle + "(~0u, v, 1); }"},
-	"arm's warp of 64":    {text: "__global__ void k() {\n" + forEach("int warp = threadIdx.x >> 6;", "int warp = threadIdx.x >> 5;") + "x[warp] = " + waveShuffle + "(~0u, v, 1); }"},
-	"arm's tile of 64":    {text: "__global__ void k() {\n" + forEach("int row = threadIdx.x / 64;", "int row = threadIdx.x / 16;") + "x[row] = " + warpShuffle + "(~0u, v, 1); }"},
-	"arm with a width":    {text: "__global__ void k() {\n#ifdef USE_ROCM\nv = __shfl(v, 0, 32) + __shfl_xor(v, 1);\n#endif\nx[threadIdx.x / 32] = v; }"},
-	"arm's constant":      {text: "#ifdef USE_ROCM\nconstexpr int W = warpSize;\n#endif", findings: "2:warp-size-constant"},
-	"shim": {text: "#ifdef USE_ROCM\n#define __shfl_sync(m, v, n) __shfl(v, n)\n#endif\n__global__ void k() { x[threadIdx.x % 32] = __shfl_sync(~0u, v, 0); }",
-		findings: "4:mixed-warp-width"},
+	"guarded":                {text: "__global__ void k() {\n#ifdef USE_ROCM\nf();\n#endif\nx[warpSize] = " + waveShuffle + "(~0u, v, 1); }"},
+	"guarded, but for 32":    {text: "__global__ void k() {\n#ifdef USE_ROCM\nf();\n#endif\nif (threadIdx.x == 31) x[" + is32 + "] = 1; }"},
+	"guard elsewhere":        {text: "#ifdef USE_ROCM\nint f();\n#endif\n__global__ void k() { x[" + is32 + "] = 1; }"},
+	"written for HIP":        {text: "#include <hip/hip_runtime.h>\n__global__ void k() { x[warpSize] = 1; }"},
+	"arm at the wave's":      {text: shuffleArm + "__global__ void k() { for (int s = warpSize / 2; s; s /= 2) v += DOWN(v, s); }"},
+	"arm's shift":            {text: keptTo32("shfl_down") + "__global__ void k() { for (int s = 16; s; s /= 2) v += DOWN(v, s); }"},
+	"arm's broadcast":        {text: keptTo32("shfl") + "__global__ void k() { x[threadIdx.x / 32] = FIRST(v); }"},
+	"arm in a narrow block":  {text: keptTo32("shfl") + "__global__ void k() { x[" + is32 + "] = FIRST(v); }\nvoid run() { k<<<1, dim3(32, 2)>>>(); }"},
+	"arm shared with 32":     {text: keptTo32("shfl") + "__global__ void a() { x[" + is32 + "] = FIRST(v); }\n__global__ void b() { x[threadIdx.x / 32] = FIRST(v); }"},
+	"arm shared with 64":     {text: shuffleArm + "__global__ void a() { x[C10_WARP_SIZE] = DOWN(v, 1); }\n__global__ void b() { x[threadIdx.x / 32] = DOWN(v, 1); }", findings: "2:mixed-warp-width"},
+	"arm with a step of 32":  {text: "__global__ void k() {\n#ifdef USE_ROCM\nv += __shfl_down(v, 32);\n#endif\nx[threadIdx.x / 32] = v; }", findings: "5:mixed-warp-width"},
+	"arm's half by its lane": {text: "__global__ void k() {\n#ifdef USE_ROCM\nint lane = __lane_id(), h = lane / 32;\n#endif\nx[threadIdx.x / 32] = h; }", findings: "3:mixed-warp-width"},
+	"arm's count of lanes":   {text: "__global__ void k() {\n#ifdef USE_ROCM\nn = __builtin_amdgcn_mbcnt_hi(hi, __builtin_amdgcn_mbcnt_lo(lo, 0));\n#endif\nx[threadIdx.x / 32] = n; }", findings: "5:mixed-warp-width"},
+	"CUB's vote by an alias": {text: "namespace c = «cub|hipcub»;\n__global__ void k() { x[threadIdx.x / 32] = c::WARP_ANY(p, ~0u); }", findings: "2:mixed-warp-width"},
+	"arm's ballot":           {text: "__device__ void f() {\n#ifdef USE_ROCM\nunsigned m = __ballot(p);\n#endif\n}", findings: "3:mixed-warp-width"},
+	"arm's own half":         {text: "__device__ void f() {\n#ifdef USE_ROCM\nunsigned m = __ballot(p) >> (threadIdx.x & 32);\n#endif\nx[threadIdx.x / 32] = m; }"},
+	"arm's lane":             {text: "__global__ void k() {\n#ifdef USE_ROCM\nint lane = «__lane_id()|(__lane_id() & 31)»;\n#endif\nx[threadIdx.x >> 5] = lane; }"},
+	"arm's lane of 64":       {text: "__global__ void k() {\n" + forEach("int lane = threadIdx.x & 63;", "int lane = threadIdx.x & 31;") + "x[lane] = " + waveShuffle + "(~0u, v, 1); }"},
+	"arm's warp of 64":       {text: "__global__ void k() {\n" + forEach("int warp = threadIdx.x >> 6;", "int warp = threadIdx.x >> 5;") + "x[warp] = " + waveShuffle + "(~0u, v, 1); }"},
+	"arm's tile of 64":       {text: "__global__ void k() {\n" + forEach("int row = threadIdx.x / 64;", "int row = threadIdx.x / 16;") + "x[row] = " + warpShuffle + "(~0u, v, 1); }"},
+	"arm with a width":       {text: "__global__ void k() {\n#ifdef USE_ROCM\nv = __shfl(v, 0, 32) + __shfl_xor(v, 1);\n#endif\nx[threadIdx.x / 32] = v; }"},
+	"shim":                   {text: "#ifdef USE_ROCM\n#define __shfl_sync(m, v, n) «__shfl|gpuext_warp_shfl»(v, n)\n#endif\n__global__ void k() { x[threadIdx.x % 32] = __shfl_sync(~0u, v, 0); }"},
 }
 
 func TestLanes(t *testing.T)    { checkSamples(t, Options{NativeWarps: true}, laneSamples) }
@@ -168,6 +162,13 @@ func TestWidthFromADefine(t *testing.T) {
 func TestLauncherOfTwoWidths(t *testing.T) {
 	for value, want := range map[string]string{"v": "warning", "__shfl_sync(~0u, v, 0)": "error"} {
 		src := "__global__ void k() { x[threadIdx.x / 32] = " + value + "; }\nvoid run() { k<<<1, 4 * C10_WARP_SIZE>>>(); }"
+		equal(t, value, severities(translate(t, "a.cu", src, Options{}).Findings), "2:mixed-warp-width:"+want)
+	}
+}
+
+func TestTileOf32IsNoWarp(t *testing.T) {
+	for value, want := range map[string]string{"v": "warning", "__shfl_sync(~0u, v, 0)": "error"} {
+		src := "#define PER_PIXEL 32\n__global__ void k() { x[threadIdx.x / PER_PIXEL + c * C10_WARP_SIZE] = " + value + "; }"
 		equal(t, value, severities(translate(t, "a.cu", src, Options{}).Findings), "2:mixed-warp-width:"+want)
 	}
 }

@@ -11,7 +11,7 @@ import (
 var types32 = []string{"unsigned", "int", "uint32_t", "int32_t", "uint"}
 
 func (s *source) returnsMask(i int) bool {
-	return hasAnyPrefix(s.at(i), "__ballot", "__activemask", "__match_", "WARP_BALLOT", "WARP_ACTIVE_MASK")
+	return hasAnyPrefix(s.at(i), "__ballot", "__activemask", "__match_", "WARP_BALLOT", "WARP_ACTIVE_MASK", "MatchAny")
 }
 
 // follows32BitType reports whether an integer type of 32 bits, or a pointer to one, comes before token i.
@@ -29,12 +29,6 @@ func (s *source) countsBits32(i int) bool {
 		i--
 	}
 	return s.at(i-1) == "(" && s.is(i-2, "__popc", "__ffs", "__clz", "__brev")
-}
-
-// takesHalf reports whether the mask of the call at i is shifted down at once, as a port by hand does to get its own warp's bits.
-func (s *source) takesHalf(i int) bool {
-	end, _ := s.arguments(i + 1)
-	return s.returnsMask(i) && s.spell(end+1, end+2) == ">>"
 }
 
 // assigned returns the name that is given the value from token i, perhaps through an index or a pointer, or -1.
@@ -84,7 +78,7 @@ func (e *examiner) compareMask(i, end int) bool {
 func (e *examiner) followMask(i int) {
 	end := i
 	if e.at(i+1) == "(" {
-		end, _ = e.arguments(i + 1)
+		end = e.closer(i)
 	}
 	if e.spell(end+1, end+2) == ">>" {
 		return

@@ -15,13 +15,13 @@ type role uint8
 const (
 	notable      role = 1 << iota // a name that some rule of scan's or rewrite's may be about
 	choosesWidth                  // it asks for the size of a warp, and translation chooses the answer
-	noConstant                    // it stands for warpSize
+	needsWidth                    // it is a warp function of HIP's or PyTorch's that must be kept to 32 lanes
 )
 
 // ruleNames are the names that rules are about, apart from the table's and those that start with an underscore.
 // The tests translate every sample with all names notable too, which shows one that is missing here.
-const ruleNames = `asm at blockDim blockIdx c10 constexpr cub enum getCurrentDeviceProperties getDeviceProperties hipcub hipDeviceProp_t
-	major static_assert threadIdx torch USE_CUDA warpSize`
+const ruleNames = `asm at atomicAdd blockDim blockIdx c10 cub getCurrentDeviceProperties getDeviceProperties half half2 hipcub hipDeviceProp_t
+	major max min threadIdx torch USE_CUDA warpSize`
 
 var notableNames = sync.OnceValue(func() *dictionary {
 	d, t := newDictionary(0), builtin()

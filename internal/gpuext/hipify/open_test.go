@@ -22,19 +22,19 @@ func severities(findings []Finding) string {
 
 func TestFindingsOfOpenCases(t *testing.T) {
 	want := map[string]string{
-		"hand_arm.cu":     "3:mixed-warp-width:error",
-		"empty_kernel.cu": "2:arch-guard:error",
-		"warp_lock.cu":    "4:warp-spin:warning",
-		"capability.cu":   "5:compute-capability:warning 5:compute-capability:warning",
-		"dlopen.cpp":      "3:loaded-name:warning 3:loaded-name:warning",
-		"func_attr.cu":    "3:shared-memory:warning",
-		"two_errors.cu":   "4:redefinition:warning",
-		"tex.cu":          "2:texture:warning",
-		"own_syncwarp.cu": "2:redefinition:warning",
+		"barrier_per_warp.cu": "4:warp-barrier:warning 5:warp-barrier:warning",
+		"fast_paths.cu":       "15:version-guard:warning",
+		"ptx.cu":              "1:inline-ptx:warning",
+		"empty_kernel.cu":     "2:arch-guard:error",
+		"warp_lock.cu":        "4:warp-spin:warning",
+		"capability.cu":       "5:compute-capability:warning 5:compute-capability:warning",
+		"dlopen.cpp":          "3:loaded-name:warning 3:loaded-name:warning",
+		"func_attr.cu":        "3:shared-memory:warning",
+		"tex.cu":              "2:texture:warning",
 	}
 	for _, keepArms := range []bool{false, true} {
 		plan := tree(t, Options{KeepNames: true, KeepROCmArms: keepArms}, openCases)
-		equal(t, "files", len(plan.Files), 21)
+		equal(t, "files", len(plan.Files), 31)
 		for _, file := range plan.Files {
 			equal(t, file.Name, severities(file.Findings), want[file.Name])
 		}
@@ -74,6 +74,59 @@ int main() {
 		mustRun(t, et.Program(t, "g++"), "-std=c++17", "-fsanitize=shift", "-fno-sanitize-recover", "-Itestdata/wave", "-DWAVE="+lanes, dir+"/main.cpp", "-o", dir+"/run")
 		equal(t, lanes, mustRun(t, dir+"/run"), "2016 128 64 8 0 0\n")
 	}
+}
+
+// Each of these once built into other results than CUDA's, or was refused though it is right.
+func TestGuardedAndPortedCasesGiveCUDAsResults(t *testing.T) {
+	t.Parallel()
+	const main = `#include <cstdio>
+%s
+int main() {
+  float x[64], y[64] = {};
+  int in[64], any[2];
+  unsigned out[2];
+  for (int i = 0; i < 64; i++) x[i] = i, in[i] = i >= 60;
+  wave::launch(64, [&] { %s; });
+  printf("%%g %%g", (double)%s);
+}`
+	for name, c := range map[string]struct{ call, shown, want string }{
+		"emptied_by_macro": {"twice(x)", "x[1], x[63]", "2 126"},
+		"zero_fallback":    {"twice(x, y)", "y[1], y[63]", "2 126"},
+		"fast_paths":       {"copy(x, y)", "y[1], y[63]", "1 63"},
+		"mbcnt_lane":       {"k(x, y)", "y[0], y[1]", "496 1520"},
+		"hand_arm":         {"first_of_warp(x)", "x[31], x[63]", "0 32"},
+		"cub_votes":        {"votes(in, out, any)", "(out[0] + any[0]), (double)(out[1] >> 28) + any[1]", "0 16"},
+		"guarded_scan":     {"scan(x)", "x[31], x[63]", "496 1520"},
+	} {
+		text := string(translate(t, name+".cu", readFile(t, openCases, name+".cu"), Options{}).Text)
+		text = regexp.MustCompile(`(?s)(void run|int allocate)\(.*|#include <hipcub[^>]*>`).ReplaceAllString(text, "")
+		// The model has blocks of one dimension.
+		text = strings.NewReplacer("(blockIdx.x * blockDim.y + threadIdx.y) * blockDim.x + ", "", "d <= threadIdx.x", "d <= threadIdx.x % 32").Replace(text)
+		dir := writeFiles(t, t.TempDir(), map[string]string{"main.cpp": fmt.Sprintf(main, text, c.call, c.shown)})
+		mustRun(t, et.Program(t, "g++"), "-std=c++17", "-Itestdata/wave", "-DWAVE=64", "-DUSE_ROCM", "-D__HIP_DEVICE_COMPILE__", dir+"/main.cpp", "-o", dir+"/run")
+		equal(t, name, mustRun(t, dir+"/run"), c.want)
+	}
+}
+
+// Two lanes share each word, and every sum is compared with the rounded sum of floats.
+func TestAtomicAddOfHalves(t *testing.T) {
+	t.Parallel()
+	dir := writeFiles(t, t.TempDir(), map[string]string{"main.cpp": string(translate(t, "main.cu", `
+#include <cstdio>
+struct __half { _Float16 x; };
+struct alignas(4) __half2 { _Float16 x, y; };
+struct __nv_bfloat16 { unsigned short x; };
+int main() {
+  alignas(4) __half h[3] = {{1}, {2}, {3}};
+  __half2 pair = {1, 2};
+  alignas(4) __nv_bfloat16 b[2] = {{0x3f80}, {0x3f81}};
+  float before = atomicAdd(h + 1, {0.5}).x;
+  atomicAdd(h, {4}), atomicAdd(&pair, {10, 20});
+  atomicAdd(b, {0x3b80}), atomicAdd(b + 1, {0x3b80});  // half of the last place, so both round to even
+  printf("%g %g %g %g %g %g %x %x", before, (float)h[0].x, (float)h[1].x, (float)h[2].x, (float)pair.x, (float)pair.y, b[0].x, b[1].x);
+}`, Options{}).Text)})
+	mustRun(t, et.Program(t, "clang++-22"), "-std=c++17", "-w", "-Itestdata/wave", "-DWAVE=64", dir+"/main.cpp", "-o", dir+"/run")
+	equal(t, "sums", mustRun(t, dir+"/run"), "2 5 2.5 3 11 22 3f80 3f82")
 }
 
 // The roots go through float64. Every significand is tried, for an even and an odd exponent.
@@ -116,11 +169,12 @@ template <class T, int N> __global__ void k(T *x, __half2 *h, float4 *v) {
   cg::thread_block_tile<32> warp = cg::tiled_partition<32>(cg::this_thread_block());
   x[0] = cg::reduce(tile, x[0], cg::plus<T>()) + reduce(warp, x[1], cg::greater<T>()) + cg::reduce(cg::coalesced_threads(), x[2], [](T a, T b) { return a * b; });
   __stcg(h, ::__hadd2_rn(__ldcv(h), __ldcs(h)));
+  atomicAdd(h, h[1]), atomicAdd((__half *)h, __float2half(1));
   __stwt(v, __ldcg(v + 1));
   __stcs(x, __dmul_rn(__ldlu(x), 2));
 }
 __global__ void b(nv_bfloat16 *x, nv_bfloat162 *y, float *f) {
-  x[0] = __ldg(x + 1), x[2] = __ldcg(x + 3);
+  x[0] = __ldg(x + 1), x[2] = __ldcg(x + 3), atomicAdd(x, x[1]), atomicAdd(y, y[1]), atomicAdd(f, 1);
   y[0] = __ldg(y + 1), y[2] = __floats2bfloat162_rn(__ldg(f), 2), y[3] = __float2bfloat162_rn(f[1]);
 }
 int run(cudaFuncAttributes *a, int n) {
@@ -169,37 +223,11 @@ var runtimeSamples = map[string]sample{
 	"strings":             {text: "puts(\"no libcuda.so here\"); puts(\"cuInit\");\nconst char *name = \"/usr/lib/libnvrtc.so.12\";", findings: "2:loaded-name"},
 	"shared memory": {text: "#define KB 1024\nconst int big = (3 << 5) * KB, small = 64 * KB;\n" + strings.NewReplacer("F(", "f(«cudaFuncAttributeMaxDynamicSharedMemorySize|hipFuncAttributeMaxDynamicSharedMemorySize», ").
 		Replace("F(big);\nF(small);\nF(unknown * big);\nF(4 + 16 * KB * sizeof(float));"), findings: "3:shared-memory 6:shared-memory"},
-	"overloads in two classes": {text: "struct A { void f(«CUresult|hipError_t» e) {} }; struct B { void f(«cudaError_t|hipError_t» e) {} };"},
-	"specializations":          {text: "template <> struct A<«CUstream|hipStream_t»> {};\ntemplate <> struct A<«cudaStream_t|hipStream_t»> {};", findings: "2:redefinition"},
-	"syncwarp for old HIP":     {text: "#if defined(__HIP__) && HIP_VERSION_MAJOR < 7\n__device__ void __syncwarp() {}\n#endif"},
+	"own syncwarp":       {text: "#ifdef __HIP__\n__device__ void «__syncwarp|gpuext_replaced_syncwarp»() {}\n__device__ void f() { «__syncwarp|gpuext_warp_syncwarp»(); }\n#endif"},
+	"barrier of a block": {text: "__global__ void k() { if (threadIdx.x / 32) f(); __syncthreads(); if (blockIdx.x) __syncthreads(); }"},
 }
 
 func TestRuntimeFindings(t *testing.T) { checkSamples(t, Options{}, runtimeSamples) }
-
-func TestGuardsThatDropWorkAreErrors(t *testing.T) {
-	for body, want := range map[string]string{
-		"#if __CUDA_ARCH__ >= 700\nx = 1;\n#else\nassert(0);\n#endif":                                                    "2:arch-guard:error",
-		"#if __CUDA_ARCH__ < 800\nreturn;\n#endif\nx = 1;":                                                               "2:arch-guard:error",
-		"#if CUDA_VERSION >= 11000\nk<<<1, 1>>>();\n#endif":                                                              "2:version-guard:error",
-		"#if defined(CUDA_VERSION) && CUDA_VERSION >= 11000\nx = 1;\n#endif":                                             "2:version-guard:error",
-		"}\n#if __CUDA_ARCH__ < 800\nvoid k() {}\n#else\nvoid k() { x = 1; }\n#endif\n{":                                 "3:arch-guard:error",
-		"#if __CUDA_ARCH__ >= 800\nx = 1;\n#else\nMY_UNSUPPORTED_ARCH\n#endif":                                           "2:arch-guard:error",
-		"}\n#if __CUDA_ARCH__ >= 800\n#define AMPERE\n#endif\nvoid k() {\n#ifdef AMPERE\nx = 1;\n#endif":                 "3:arch-guard:warning 7:arch-guard:error",
-		"}\n#if __CUDA_ARCH__ < 800\n#define NEW 0\n#else\n#define NEW 1\n#endif\nvoid k() {\n#if !NEW\nreturn;\n#endif": "3:arch-guard:warning 9:arch-guard:error",
-		"}\n#if __CUDA_ARCH__ >= 800\n#define AMPERE\n#endif\nvoid k() {\n#ifdef AMPERE\nx = 1;\n#else\nx = 2;\n#endif":  "3:arch-guard:warning",
-		"}\n#if __CUDA_ARCH__ >= 800 || defined(__HIP__)\n#define FAST\n#endif\nvoid k() {\n#ifdef FAST\nx = 1;\n#endif": "",
-		"}\n#ifdef __CUDA_ARCH__\n#define DEVICE\n#endif\nvoid k() {\n#ifdef DEVICE\nx = 1;\n#endif":                     "",
-		"#ifdef __CUDA_ARCH_FEAT_SM90_ALL\nasm(\"exit;\");\n#endif":                                                      "2:arch-guard:error",
-		"#if defined(__CUDA_ARCH_FEAT_SM90_ALL)\nasm(\"exit;\");\n#else\nx = 2;\n#endif":                                 "",
-		"#if __CUDA_ARCH__ >= 800\nx = fast();\n#else\nx = slow();\n#endif":                                              "2:arch-guard:warning",
-		"#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 600\nrepair();\n#endif":                                           "2:arch-guard:warning",
-		"#if __CUDA_ARCH__ >= 700\n__syncwarp();\n#endif":                                                                "2:arch-guard:warning",
-		"}\n#if __CUDA_ARCH__ >= 800\nvoid fast() { x = 1; }\n#endif\n{":                                                 "3:arch-guard:warning",
-		"#if defined(CUDA_VERSION) && CUDA_VERSION >= 11000\nx = __dp4a();\n#else\nx = 2;\n#endif":                       "",
-	} {
-		equal(t, body, severities(translate(t, "a.cu", "void f() {\n"+body+"\n}", Options{}).Findings), want)
-	}
-}
 
 func TestPreludeOfAFragmentGoesToItsIncluder(t *testing.T) {
 	dir := writeFiles(t, t.TempDir(), map[string]string{"k.cu": "__global__ void k() {\n#include \"body.inc\"\n}\n", "body.inc": "x = __ldcs(p);\n"})

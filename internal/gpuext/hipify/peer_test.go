@@ -1,6 +1,7 @@
 package hipify
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -13,9 +14,6 @@ import (
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
 
-// knownFindings are those of the real extensions that have any.
-var knownFindings = map[string]string{"torch-scatter": "169:arch-guard 39:warp-edge", "mamba-ssm": "107:arch-guard"}
-
 var conventions = map[string]Convention{"v1": TorchV1, "v2": TorchV2}
 
 // TestAgainstPyTorch compares every token, comment and file name with PyTorch's hipify, and fails on a difference of no known kind.
@@ -25,11 +23,12 @@ func TestAgainstPyTorch(t *testing.T) {
 			t.Run(e.Name+"/"+convention, func(t *testing.T) {
 				t.Parallel()
 				dir := e.Copy(t)
-				et.Must(t, os.RemoveAll(dir+"/gsplat/cuda/csrc/third_party")) // a library for the CPU, many times the size of all the rest
+				// These are libraries for the CPU, many times the size of all the rest.
+				et.Must(t, errors.Join(os.RemoveAll(dir+"/gsplat/cuda/csrc/third_party"), os.RemoveAll(dir+"/third_party")))
 				plan := tree(t, Options{Torch: torch, IncludeDirs: []string{filepath.Join(dir, e.Include)}}, dir)
-				equal(t, "findings", brief(plan.Findings()), knownFindings[e.Name])
+				equal(t, "findings", brief(plan.Findings()), "")
 				built := tree(t, Options{Torch: torch, IncludeDirs: []string{filepath.Join(dir, e.Include)}, Defines: []string{"USE_ROCM"}, AllDefines: true}, dir)
-				equal(t, "findings of a build", brief(built.Findings()), knownFindings[e.Name])
+				equal(t, "findings of a build", brief(built.Findings()), "")
 				peer := et.RunPeer(t, convention, "chevrons", dir, e.Include)
 
 				c := comparison{t: t, kinds: map[string]int{}}
@@ -118,6 +117,8 @@ func classify(ours *source, i int, mine, peer string) string {
 	switch header := ours.kind(i) == cpp.Header; {
 	case (mine == "__HIP_DEVICE_COMPILE__" || mine == "__HIPCC__") && peer == "__CUDA_ARCH__":
 		return "device-pass guard"
+	case mine == archMacro && peer == "__CUDA_ARCH__":
+		return "value of __CUDA_ARCH__"
 	case ours.arms[i] == cudaOnly:
 		return "CUDA-only arm"
 	case ours.kind(i) == cpp.Literal:

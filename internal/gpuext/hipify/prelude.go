@@ -44,6 +44,10 @@ var primitives = func() []primitive {
 		{"ballot", []string{"ballot_sync"}, `__device__ inline BITS $ballot(int p) { return $ballot_sync(~0u, p); }`},
 		{"any", []string{"any_sync"}, `__device__ inline int $any(int p) { return $any_sync(~0u, p); }`},
 		{"all", []string{"all_sync"}, `__device__ inline int $all(int p) { return $all_sync(~0u, p); }`},
+		// CUB's votes take the mask last.
+		{"WARP_BALLOT", []string{"ballot_sync"}, `__device__ inline BITS $WARP_BALLOT(int p, MASK mask) { return $ballot_sync(mask, p); }`},
+		{"WARP_ANY", []string{"any_sync"}, `__device__ inline int $WARP_ANY(int p, MASK mask) { return $any_sync(mask, p); }`},
+		{"WARP_ALL", []string{"all_sync"}, `__device__ inline int $WARP_ALL(int p, MASK mask) { return $all_sync(mask, p); }`},
 		// A wave's lanes run in step, so all that is left to do is to order their memory accesses.
 		{"syncwarp", nil, `__device__ inline void $syncwarp(unsigned long long = 0) {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -57,11 +61,11 @@ var primitives = func() []primitive {
 		if name == "shfl" {
 			limit = "width"
 		}
-		body := fmt.Sprintf("T v, unsigned n, int width = WIDTH) {\n  return $words(v, [=](int x) { return __%s(x, n & (%s - 1), width); });\n}", name, limit)
-		// The mask's type is deduced, so that an overload of the user's own is never a better match for it alone.
+		body := fmt.Sprintf("T v, N n, int width = WIDTH) {\n  return $words(v, [=](int x) { return __%s(x, (unsigned)n & (%s - 1), width); });\n}", name, limit)
+		// Every type is deduced, so that an overload of the user's own is never a better match for the mask or the lane alone.
 		list = append(list,
-			primitive{name, []string{"words"}, "template <class T> __device__ inline T $" + name + "(" + body},
-			primitive{name + "_sync", []string{"words"}, "template <class M, class T> __device__ inline T $" + name + "_sync(M, " + body})
+			primitive{name, []string{"words"}, "template <class T, class N> __device__ inline T $" + name + "(" + body},
+			primitive{name + "_sync", []string{"words"}, "template <class M, class T, class N> __device__ inline T $" + name + "_sync(M, " + body})
 	}
 	list = append(list,
 		primitive{"match_any_sync", []string{"words", "ballot_sync"}, `template <class T> __device__ inline BITS $match_any_sync(MASK mask, T v) {
@@ -134,35 +138,35 @@ func isPrimitive(name string) bool {
 	return ok && rest != "words" && rest != "mask" && primitiveByName[rest] != nil
 }
 
+// isOldPrimitive reports whether a primitive has one of CUDA's old names, without _sync, which are HIP's present ones.
+func isOldPrimitive(name string) bool {
+	return !strings.HasSuffix(name, "_sync") && name != "__syncwarp" && name != "__activemask"
+}
+
 // primitive returns the warp function of CUDA that token i names, or nil.
 func (s *source) primitive(i int) *primitive {
 	name := s.at(i)
 	if !isPrimitive(name) || s.symbols[name].own || s.is(i-1, ".", "->", "##") || s.at(i+1) == "##" {
 		return nil
 	}
-	// CUDA's old names, without _sync, are HIP's present ones, and the standard library has variables so named.
-	if old := !strings.HasSuffix(name, "_sync") && name != "__syncwarp" && name != "__activemask"; old &&
-		(s.traits&writtenForHIP != 0 || s.arms[i] == rocmOnly || s.at(i+1) != "(" && s.kind(i+1) != cpp.End) {
+	// The standard library has variables with the old names.
+	if isOldPrimitive(name) && (s.traits&writtenForHIP != 0 || s.arms[i] == rocmOnly || s.at(i+1) != "(" && s.kind(i+1) != cpp.End) {
 		return nil
 	}
 	return primitiveByName[name[2:]]
 }
 
-// usePrimitive points token i at the prelude's version of a primitive.
-func (s *source) usePrimitive(i int, p *primitive, native bool) {
-	model := warpModel
+// need has the prelude define a primitive for one of the two widths, and returns its name there.
+func (s *source) need(p *primitive, native bool) string {
+	name := warpModel.prefix + p.name
 	if native {
-		model = waveModel
+		name = waveModel.prefix + p.name
 	}
-	s.replace(i, model.prefix+p.name)
-	s.need(model, p)
-}
-
-func (s *source) need(model *laneModel, p *primitive) {
-	s.define(model.prefix + p.name)
-	for _, name := range p.needs {
-		s.need(model, primitiveByName[name])
+	s.define(name)
+	for _, other := range p.needs {
+		s.need(primitiveByName[other], native)
 	}
+	return name
 }
 
 func (s *source) define(name string) {
@@ -195,6 +199,9 @@ func (s *source) prelude() string {
 	var host, device strings.Builder
 	write := func(to *strings.Builder, name, code string) {
 		fmt.Fprintf(to, "#ifndef %s\n#define %[1]s\n%s\n#endif\n", strings.ToUpper(name), typeParameter.ReplaceAllString(code, "_${0}p"))
+	}
+	if s.needs["gpuext_card"] {
+		write(&device, "gpuext_card", s.archPrelude())
 	}
 	for _, model := range []*laneModel{warpModel, waveModel} {
 		for _, p := range primitives {

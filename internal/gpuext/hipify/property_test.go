@@ -66,6 +66,10 @@ func (m kernelMaker) step() string {
 
 func (m kernelMaker) kernel() string {
 	lane := "int me = " + m.sized([]string{"threadIdx.x % W", "threadIdx.x & (W - 1)"}, "threadIdx.x & 31", "threadIdx.x & 0x1f") + ";\n"
+	if m.byHand && m.IntN(3) == 0 {
+		number := m.pick("__lane_id()", "__builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0))")
+		lane = "\n#ifdef USE_ROCM\nint me = " + number + ";\n#else\nint me = threadIdx.x % warpSize;\n#endif\n"
+	}
 	helper := "__device__ int helper(int v) {\n" + lane + m.step() + "\nreturn v + me;\n}\n"
 	return helper + "__global__ void kernel(int *out) {\n" + lane + "int v = threadIdx.x * 7 % 13;\n" + m.step() + "\n" + m.pick("v = helper(v);", m.step()) +
 		"\nout[threadIdx.x] = v + me + " + m.sized([]string{"threadIdx.x / W"}, "(threadIdx.x >> 5)") + ";\n}\n" +
@@ -73,7 +77,7 @@ func (m kernelMaker) kernel() string {
 }
 
 // TestGeneratedKernels runs each original as CUDA would, and its translation on waves of 64 lanes.
-// The two must agree, or the translation must have a finding. The exception is a kernel with a portable constant or
+// The two must agree, or the translation must have an error. The exception is a kernel with a portable constant or
 // a ROCm arm and no 32 in it: its answer is meant to follow the wave, and it must be listed as doing so.
 func TestGeneratedKernels(t *testing.T) {
 	t.Parallel()
@@ -113,24 +117,27 @@ void run(void (*kernel)(int *)) {
 		if plain := n%6 < 4 && n%5 != 0; plain && (len(out.Findings) > 0 || len(out.Native) > 0) {
 			t.Errorf("plain CUDA has findings %v or notes %v:\n%s", out.Findings, out.Native, src)
 		}
+		if errs := errorsOf(out.Findings); len(errs) > 0 && n%6 < 4 && !strings.Contains(src, "__ballot(") {
+			t.Errorf("shuffles that are ported by hand can be kept to 32 lanes, but there are errors %v:\n%s", errs, src)
+		}
 		preludes += strings.TrimSuffix(string(out.Text), body(out))
 		originals += fmt.Sprintf("namespace k%d {\n%s}\n", n, src)
 		translations += fmt.Sprintf("namespace k%d {\n%s}\n", n, body(out))
 		calls += fmt.Sprintf("run(k%d::kernel);\n", n)
 	}
-	results := func(text string, flags ...string) []string {
-		dir := writeFiles(t, t.TempDir(), map[string]string{"main.cpp": common + text + "int main() {\n" + calls + "}\n"})
-		mustRun(t, et.Program(t, "g++"), append(flags, "-std=c++17", "-w", "-Itestdata/wave", dir+"/main.cpp", "-o", dir+"/run")...)
-		return strings.Split(mustRun(t, dir+"/run"), "\n")
-	}
-	want, got := results(asCUDA+originals, "-DWAVE=32"), results(preludes+translations, "-DWAVE=64", "-DUSE_ROCM")
+	main := "int main() {\n" + calls + "}\n"
+	want := runOnWaves(t, common+asCUDA+originals+main, "-DWAVE=32")
+	got := runOnWaves(t, common+preludes+translations+main, "-DWAVE=64", "-DUSE_ROCM")
+	narrow := runOnWaves(t, common+preludes+translations+main, "-DWAVE=32", "-DUSE_ROCM")
 	kinds := map[string]int{}
 	for n, out := range outputs {
 		switch {
+		case narrow[n] != want[n]:
+			t.Errorf("wrong on waves of 32 lanes:\n%s\n got %s\nwant %s", out.Original, narrow[n], want[n])
 		case got[n] == want[n]:
 			kinds["the same"]++
-		case len(out.Findings) > 0:
-			kinds["a finding"]++
+		case len(errorsOf(out.Findings)) > 0:
+			kinds["an error"]++
 		case len(out.Native) > 0 && !countsOn32(string(out.Original), out.Native):
 			kinds["portable"]++
 		default:
@@ -138,6 +145,13 @@ void run(void (*kernel)(int *)) {
 		}
 	}
 	t.Log(kinds)
+}
+
+// runOnWaves compiles a program against the model of HIP's waves, and returns the lines that it prints.
+func runOnWaves(t *testing.T, text string, flags ...string) []string {
+	dir := writeFiles(t, t.TempDir(), map[string]string{"main.cpp": text})
+	mustRun(t, et.Program(t, "g++"), append(flags, "-std=c++17", "-w", "-Itestdata/wave", dir+"/main.cpp", "-o", dir+"/run")...)
+	return strings.Split(mustRun(t, dir+"/run"), "\n")
 }
 
 // countsOn32 reports, by the generator's own words, whether the code that the kernel runs has 32 built into it.

@@ -10,29 +10,24 @@ import (
 // A rewriter makes the edits and findings of one file.
 type rewriter struct {
 	*source
-	project   *project
-	table     *table
-	torchV1   bool
-	isNative  func(token int) bool
-	own       []include // the includes of the project's headers that are still ahead
-	context   constantContext
-	scope     scope
-	overloads map[string]string // the CUDA spelling of each function's head, by its HIP spelling
-	values    map[string]int    // see definitions
+	project        *project
+	table          *table
+	torchV1        bool
+	isNative       func(token int) bool
+	own            []include      // the includes of the project's headers that are still ahead
+	directiveStart int            // the directive that is being read, or -1
+	values         map[string]int // see definitions
 }
 
 func (p *project) rewrite(s *source) {
 	if s.extension() == ".hip" {
 		return
 	}
-	r := rewriter{source: s, project: p, table: builtin(), isNative: s.nativeAt(), own: s.includes, overloads: map[string]string{}}
+	r := rewriter{source: s, project: p, table: builtin(), isNative: s.nativeAt(), own: s.includes, directiveStart: -1}
 	r.torchV1 = (s.traits&usesTorch != 0 || strings.Contains(s.text, "C10_CUDA")) && p.torch() == TorchV1
 	for i := 0; i < len(s.tokens); i++ {
 		if s.arms[i] == cudaOnly {
 			continue
-		}
-		if s.tokens[i].Kind != cpp.Directive && !r.context.inDirective && s.arms[i].live() {
-			r.scope.see(s, i)
 		}
 		switch s.tokens[i].Kind {
 		case cpp.Directive:
@@ -40,37 +35,42 @@ func (p *project) rewrite(s *source) {
 		case cpp.Header:
 			r.header(i)
 		case cpp.Ident:
-			if s.roles[i] != 0 || r.context.inDirective || s.punct(i+1) == paste {
-				r.context.see(s, i)
+			if s.roles[i] != 0 || r.directiveStart >= 0 || s.punct(i+1) == paste {
 				i = r.identifier(i)
 			}
 		case cpp.Punct:
-			switch s.text[s.tokens[i].Pos] {
-			case '<':
+			if s.text[s.tokens[i].Pos] == '<' {
 				i = r.launch(i)
-			case ';', '{', '}', '=', '[', ']':
-				r.context.see(s, i)
 			}
 		case cpp.Literal:
 			r.checkString(i)
 		case cpp.End:
-			r.context.leaveDirective()
+			r.directiveStart = -1
 		}
 	}
 	// nvcc includes the runtime's header before the first line, and hipcc does not.
-	lacksRuntime := s.traits&hasRuntime == 0 && (s.traits&hasDeviceCode != 0 || p.opt.ImplyRuntime)
+	lacksRuntime := s.traits&hasRuntime == 0 && (s.traits&hasDeviceCode != 0 || p.opt.ForBuild)
 	s.needsHeader = s.extension() == ".cu" && (lacksRuntime || s.traits&lateRuntime != 0)
+	if s.extension() == ".cu" && s.traits&callsMinMax != 0 && !s.isOutput {
+		s.supply("host_min_max")
+	}
+	if s.setsArch && !s.isOutput {
+		s.supply("card")
+	}
 }
 
 // handsOff reports whether token i was ported by hand and must stay.
 func (r *rewriter) handsOff(i int) bool { return r.arms[i] == rocmOnly && r.project.opt.KeepROCmArms }
 
+func (r *rewriter) inCondition() bool {
+	return r.directiveStart >= 0 && !r.isMacroName(r.directiveStart+2)
+}
+
 // directive handles the start of a directive, and returns the last token that it is done with.
 func (r *rewriter) directive(i int) int {
-	r.context.enterDirective()
+	r.directiveStart = i
 	if _, conditional := r.directiveRole(i); conditional {
 		r.guard(i)
-		r.context.constant = true
 	}
 	if r.kind(i+1) == cpp.Ident {
 		return i + 1
@@ -96,12 +96,8 @@ func (r *rewriter) header(i int) {
 		if to = "hip/hip_cooperative_groups.h"; !r.handsOff(i) && r.arms[i].live() {
 			r.supply("cg_reduce")
 		}
-	case torchGPUHeader(name):
-		to = hipSpelling.Replace(name)
-	case strings.HasPrefix(name, "cuda/") && r.at(i)[0] == '<' || hasAnyPrefix(name, "ATen/cudnn/", "cutlass/", "cute/"):
-		to = none
 	default:
-		to = r.table.headers.entries[name]
+		to = r.hipHeader(i)
 	}
 	switch {
 	case to == "" || to == name:
@@ -112,6 +108,18 @@ func (r *rewriter) header(i int) {
 		r.reportGuarded(i, name, to)
 	default:
 		r.replaceHeader(i, to)
+	}
+}
+
+// hipHeader returns the counterpart of the header that token i names, or "" if it is not one of CUDA's or PyTorch's.
+func (s *source) hipHeader(i int) string {
+	switch name := s.headerName(i); {
+	case torchGPUHeader(name):
+		return hipSpelling.Replace(name)
+	case strings.HasPrefix(name, "cuda/") && s.at(i)[0] == '<' || hasAnyPrefix(name, "ATen/cudnn/", "cutlass/", "cute/"):
+		return none
+	default:
+		return builtin().headers.entries[name]
 	}
 }
 
@@ -128,7 +136,17 @@ func (r *rewriter) identifier(i int) int {
 		}
 		return last
 	}
+	if name == "__CUDA_ARCH__" && r.arms[i] == shared && r.project.isNVIDIAMacro(r.source, name) && !r.isMacroName(i) &&
+		(!r.inCondition() || r.comparesArch(r.directiveStart)) {
+		r.replace(i, archMacro)
+		r.supply("card")
+		return i
+	}
 	if r.roles[i]&choosesWidth != 0 && !r.isNative(i) && r.giveWarpSize(i) {
+		return i
+	}
+	if r.roles[i]&needsWidth != 0 {
+		r.keepTo32Lanes(i)
 		return i
 	}
 	if f := r.suppliedFunction(i, name); f != nil {
@@ -139,15 +157,20 @@ func (r *rewriter) identifier(i int) int {
 		}
 		return i
 	}
-	if name == "__ldg" && r.project.usesBfloat && !r.project.ownsLoad && r.arms[i] == shared && !r.context.inCondition() && r.traits&writtenForHIP == 0 {
-		r.supply("bfloat_ldg")
-	}
+	r.supplyOverloads(i, name)
 	if p := r.primitive(i); p != nil {
-		// HIP has had functions of these names since 6.2, so a port by hand may mean those.
-		if r.arms[i] != rocmOnly {
-			r.usePrimitive(i, p, r.isNative(i))
+		// HIP has had functions of these names since 6.2, so a port by hand means those unless it defines its own.
+		switch own := r.project.ownFunctions[name]; {
+		case own && r.arms[i] == rocmOnly && r.declares(i):
+			r.replace(i, "gpuext_replaced_"+p.name)
+		case own || r.arms[i] != rocmOnly:
+			r.replace(i, r.need(p, r.isNative(i)))
 		}
 		return i
+	}
+	if name == "cub" && r.isCUBVote(i+2) && r.arms[i] != rocmOnly {
+		r.replaceName(i, i+2, r.need(primitiveByName[r.at(i+2)], r.isNative(i)))
+		return i + 2
 	}
 	last, to := r.translation(i, name)
 	switch {
@@ -160,7 +183,6 @@ func (r *rewriter) identifier(i int) int {
 	default:
 		r.replaceName(i, last, to)
 		r.castKernel(i, name)
-		r.checkOverload(i, to)
 		if name == "cub" && r.isWarpClass(i+2) && r.arms[i] != rocmOnly && !r.isNative(i+2) {
 			r.giveWarpWidth(i + 2)
 		}
@@ -171,7 +193,7 @@ func (r *rewriter) identifier(i int) int {
 // translation returns the HIP name for the name that starts at token i, and that name's last token.
 func (r *rewriter) translation(i int, name string) (last int, to string) {
 	switch {
-	case name == "USE_CUDA" && r.traits&usesTorch != 0 && !r.isMacroName(i):
+	case name == "USE_CUDA" && r.project.usesTorch && !r.is(i-1, "define", "undef"):
 		return i, "USE_ROCM"
 	case name == "cub" && r.isCUB(i):
 		if r.at(i+1) == "::" && r.table.names.entries["cub::"+r.at(i+2)] == none {

@@ -42,7 +42,7 @@ func TestCases(t *testing.T) {
 		"windows.cu":  {replace: []string{"cudaStream_t", "hipStream_t"}},
 		"lanes.cu":    {replace: []string{"__shfl", "gpuext_warp_shfl", "__ballot", "gpuext_warp_ballot"}, prelude: true},
 		"guarded.cu":  {},
-		"hazards.cu":  {replace: []string{"warpSize", "32"}, findings: "1:pasted-name 2:version-guard 5:warp-size-constant 6:arch-guard 7:inline-ptx 11:no-counterpart", prelude: true},
+		"hazards.cu":  {replace: []string{"warpSize", "32", "__CUDA_ARCH__", archMacro}, findings: "1:pasted-name 2:version-guard 6:arch-guard 11:no-counterpart", prelude: true},
 	} {
 		src := readFile(t, "testdata/cases", name)
 		out := translate(t, name, src, Options{KeepROCmArms: true})
@@ -70,7 +70,7 @@ var nameSamples = map[string]sample{
 		"#if __has_include(<«nccl.h|rccl/rccl.h»>) || __has_include(<cudnn.h>)\n#endif", findings: "3:no-counterpart 4:no-counterpart"},
 	"launches": {text: "k<<<1, 2«>> >|>>>»(); k<T<int>>«< < <|<<<»f(a >> 1), b<c>«> > >|>>>»(); k«<<\n<|<<<\n»1, 2>>>();\n" +
 		"friend S &operator<< <>(S &, A<B<C<int> > >); a < b; x = y << 1 >> 2;"},
-	"missing":     {text: "__nanosleep(1);\n__nv_fp8_e4m3 x;\nnvcuda::wmma::fragment f;\nreturn CUDART_VERSION;", findings: "1:no-counterpart 2:no-counterpart 3:no-counterpart 4:version-guard"},
+	"missing":     {text: "__nanosleep(1);\n__nv_fp8_e4m3 x;\nnvcuda::wmma::fragment f;\nreturn «CUDART_VERSION|HIP_VERSION»;", findings: "1:no-counterpart 2:no-counterpart 3:no-counterpart 4:version-guard"},
 	"own version": {text: "#define __nanosleep(n)\n__device__ int __dp4a(int, int, int);\nvoid f() { __nanosleep(1); return __dp4a(1, 2, 3); }"},
 	"pasting": {text: "#define A(x) cublas##x\n#define B(x) cuda_##x my_##cudaFree nccl##x\n#define C(cu) cu##_t\n#define D(x) CUBLAS_OP_ ## x cudaMemcpy##x\n",
 		findings: "1:pasted-name 4:pasted-name 4:pasted-name"},
@@ -100,9 +100,9 @@ var guardSamples = map[string]sample{
 	"left in an arm":              {text: "#ifdef USE_ROCM\n#include <cuda_fp16.h>\ncudaFree(p);\n#endif", findings: "2:guarded-name 3:guarded-name"},
 	"disabled":                    {text: "#if 0\n«cudaFree|hipFree»(p); __nanosleep(1); it's\n#else\n__nanosleep(1);\n#endif", findings: "4:no-counterpart"},
 	"device pass":                 {text: "#ifndef «__CUDA_ARCH__|__HIP_DEVICE_COMPILE__»\n«cudaFree|hipFree»(p);\n#endif\n#if defined(«__CUDA_ARCH__|__HIP_DEVICE_COMPILE__») && A\n#endif\n__dp4a();", findings: "6:no-counterpart"},
-	"device pass with a fallback": {text: "#ifdef __CUDA_ARCH__\nasm(\"bfe.u32 %0, %1;\");\n#else\nreturn x >> n;\n#endif", findings: "1:arch-guard 2:inline-ptx"},
-	"architectures": {text: "#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 600\n#elif __CUDACC_VER_MAJOR__ > 9\n#endif\nint a = __CUDA_ARCH__;\n#ifdef __NVCC__\n#endif",
-		findings: "1:arch-guard 2:version-guard 4:arch-guard 5:version-guard"},
+	"device pass with a fallback": {text: "#ifdef __CUDA_ARCH__\nasm(\"bfe.u32 %0, %1;\");\n#else\nreturn x >> n;\n#endif", findings: "1:arch-guard"},
+	"architectures": {text: "#if defined(«__CUDA_ARCH__|GPUEXT_CUDA_ARCH») && «__CUDA_ARCH__|GPUEXT_CUDA_ARCH» < 600\n#elif __CUDACC_VER_MAJOR__ > 9\n#endif\nint a = «__CUDA_ARCH__|GPUEXT_CUDA_ARCH»;\n#ifdef __NVCC__\n#endif",
+		findings: "2:version-guard 5:version-guard"},
 	"unbalanced": {text: "#endif\n#else\n«cudaFree|hipFree»(p);\n#if (\n#if\n#define\n#include\n#"},
 }
 
@@ -259,7 +259,7 @@ func checkInvariants(t *testing.T, name, src string, keep bool) {
 // Random runs of meaningful pieces reach states that mutating bytes seldom does.
 func TestInvariantsOnRandomCode(t *testing.T) {
 	pieces := strings.Fields(`cudaFree cuda\~Free __dp4a cub WarpReduce thrust cuda c10 at CUDAGuard CUDACachingAllocator get USE_CUDA
-		__shfl_sync __ballot __any warpSize warpSize prop . -> C10_WARP_SIZE __fmul_rn cudaFuncSetAttribute while if W 32 64 16 threadIdx.x % __global__ __device__ struct namespace using const int f asm "trap;"
+		__shfl_sync __ballot __any warpSize warpSize prop . -> C10_WARP_SIZE __fmul_rn cudaFuncSetAttribute min __lane_id __shfl_up WARP_ANY else return while if W 32 64 16 threadIdx.x % __global__ __device__ struct namespace using const int f asm "trap;"
 		:: :: ## < << > >> ( ) { } [ ] = ; , /*~*/ //~ ' \~ ~ ~#define ~#define ~#if ~#ifdef ~#ifndef ~#elif ~#else~ ~#endif~ defined ! || &&
 		USE_ROCM __CUDACC__ __CUDA_ARCH__ CUDA_VERSION 0 ~#include <cuda.h>~ <cub/cub.cuh>~ <hip/hip_runtime.h>~ <c10/cuda/CUDAGuard.h>~`)
 	random := rand.New(rand.NewPCG(1, 2))

@@ -5,8 +5,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-
-	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
 
 // Findings about code whose every name translates, and that still does not work on an AMD card.
@@ -18,16 +16,13 @@ func (r *rewriter) checkRuntime(i int, name string) {
 	switch {
 	case strings.IndexByte("_cCmst", name[0]) < 0: // most names are none of these
 	case r.arms[i] == rocmOnly:
-		if (name == "__syncwarp" || name == "__activemask") && r.declares(i) && r.at(i+1) == "(" && !r.testsHIPVersion() {
-			r.report(i, ruleRedefinition, "HIP 7 defines "+name+" too", "remove this one, or put it under #if HIP_VERSION_MAJOR < 7")
-		}
 	case name == "major" && r.isProperty(i, r.project.properties), name == "cudaDevAttrComputeCapabilityMajor",
 		name == "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR", name == "cuDeviceComputeCapability":
 		r.report(i, ruleCapability, "AMD cards give their own numbers as a compute capability, such as 9.0 for gfx90a and 11.0 for gfx1100",
 			"ask for the property that you need, or test gcnArchName under #ifdef __HIP_PLATFORM_AMD__")
 	case name == "cudaFuncAttributeMaxDynamicSharedMemorySize" && r.at(i+1) == ",":
-		if size, ok := r.size(i+2, 0); ok && size > r.sharedMemory() {
-			r.report(i, ruleSharedMemory, fmt.Sprintf("this asks for %d bytes of shared memory, and a block has %d on %s", size, r.sharedMemory(), r.cards("most AMD cards")),
+		if size := r.size(i+2, 0); size.exact && size.n > r.sharedMemory() {
+			r.report(i, ruleSharedMemory, fmt.Sprintf("this asks for %d bytes of shared memory, and a block has %d on %s", size.n, r.sharedMemory(), r.cards("most AMD cards")),
 				"choose a size that fits sharedMemPerBlock")
 		}
 	case hasAnyPrefix(name, "tex", "surf") && r.is(i+1, "(", "<") && !r.is(i-1, ".", "->") && !r.declares(i) && textureFunction.MatchString(name):
@@ -36,10 +31,6 @@ func (r *rewriter) checkRuntime(i int, name string) {
 				"read plain memory under #ifdef __HIP_PLATFORM_AMD__")
 		}
 	}
-}
-
-func (s *source) testsHIPVersion() bool {
-	return strings.Contains(s.text, "HIP_VERSION") || strings.Contains(s.text, "ROCM_VERSION") || strings.Contains(s.text, "HIP_DISABLE_WARP_SYNC_BUILTINS")
 }
 
 // sharedMemory returns the bytes that a block has on every card.
@@ -59,46 +50,19 @@ func (r *rewriter) cards(unknown string) string {
 
 var typeSizes = map[string]int64{"char": 1, "half": 2, "__half": 2, "int": 4, "unsigned": 4, "float": 4, "double": 8, "float4": 16}
 
-// size returns the value of the expression from token i, if it is made of numbers, sizes of basic types
-// and this file's constants by sums, products and shifts.
-func (r *rewriter) size(i, depth int) (int64, bool) {
-	const deepest, mostFactors = 4, 8
-	sum, product, shift := int64(0), int64(1), false
-	for range mostFactors {
-		n, ok := integer(r.at(i))
-		switch {
-		case depth > deepest:
-			return 0, false
-		case r.at(i) == "(":
-			n, ok = r.size(i+1, depth+1)
-			i, _ = r.arguments(i)
-		case r.at(i) == "sizeof" && r.at(i+3) == ")":
-			n, ok = typeSizes[r.at(i+2)]
-			i += 3
-		case r.kind(i) == cpp.Ident:
-			if value, defined := r.definitions()[r.at(i)]; defined && value > 0 {
-				n, ok = r.size(value, depth+1)
-			}
-		}
-		if shift {
-			n = 1 << min(max(n, 0), 30)
-		}
-		if product *= n; !ok || n > 1<<30 || product > 1<<30 {
-			return 0, false
-		}
-		wasShift := shift
-		switch shift = r.spell(i+1, i+2) == "<<"; {
-		case shift:
-			sum, product, i = 0, sum+product, i+3
-		case r.at(i+1) == "+" && !wasShift:
-			sum, product, i = sum+product, 1, i+2
-		case r.at(i+1) == "*":
-			i += 2
-		default:
-			return sum + product, r.is(i+1, ")", ";", ",", "")
-		}
+// size returns the value of the expression from token i, if it is made of numbers, sizes of basic types and this file's constants.
+func (r *rewriter) size(i, depth int) value {
+	const deepest, longest = 3, 24
+	end := i
+	for end < i+longest && !r.is(end, ";", ",", "") {
+		end++
 	}
-	return 0, false
+	return r.valueOf(i, end, func(name string) (value, bool) {
+		if at := r.definitions()[name]; at > 0 && depth < deepest {
+			return r.size(at, depth+1), true
+		}
+		return unknownValue, true
+	})
 }
 
 // definitions returns the first token of the value of each name that the file gives one, or 0 if it gives several.
@@ -144,38 +108,4 @@ func (r *rewriter) checkString(i int) {
 			r.report(i, ruleLoadedName, text+" is looked up by its CUDA name", advice)
 		}
 	}
-}
-
-// checkOverload reports a definition that differs from an earlier one only in types that are one type in HIP,
-// such as CUresult and cudaError_t. Token i has become the name to.
-func (r *rewriter) checkOverload(i int, to string) {
-	const reach = 24
-	open := i - 1
-	for open > i-reach && (r.kind(open) == cpp.Ident || r.is(open, ",", "*", "&", "::")) {
-		open--
-	}
-	isHead := r.at(open) == "(" && (r.declares(open-1) || r.is(open-2, "*", "&")) || r.at(open) == "<" && r.is(open-2, "struct", "class")
-	if !isHead || !strings.HasSuffix(to, "_t") {
-		return
-	}
-	end, _ := r.arguments(open)
-	if end == 0 || !r.is(end+1, "{", ":", "const", "noexcept") {
-		return
-	}
-	// Each class has overloads of its own.
-	cuda, hip := "", fmt.Sprint(r.scope.class())
-	for j := open - 1; j <= end; j++ {
-		if isName := j > open && (r.declares(j) || r.is(j-1, "*", "&")) && r.kind(j) == cpp.Ident; !isName {
-			translated := r.table.names.entries[r.at(j)]
-			if translated == "" || translated == none {
-				translated = r.at(j)
-			}
-			cuda, hip = cuda+" "+r.at(j), hip+" "+translated
-		}
-	}
-	if earlier, ok := r.overloads[hip]; ok && earlier != cuda {
-		r.report(open-1, ruleRedefinition, fmt.Sprintf("%s is defined twice on ROCm, where %s is the same type as that of an earlier overload", r.at(open-1), r.at(i)),
-			"put one of the two under #ifndef __HIP_PLATFORM_AMD__")
-	}
-	r.overloads[hip] = cuda
 }

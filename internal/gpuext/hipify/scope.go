@@ -17,7 +17,6 @@ type scope struct {
 	braces    []level
 	namespace string   // the name of the namespace that was opened last and is still open, if it has one
 	outer     []string // its earlier values
-	lastClass int      // the brace that opened the latest class
 	parens    int
 	start     int  // the first token of the statement
 	started   bool // whether start is set
@@ -49,9 +48,7 @@ func (c *scope) seePunctuator(s *source, i int) {
 		c.parens = max(0, c.parens-1)
 	case '{':
 		c.braces, c.started = append(c.braces, c.opens(s, i)), false
-		if c.level() == classLevel {
-			c.lastClass = i
-		} else if c.level() == namespaceLevel {
+		if c.level() == namespaceLevel {
 			c.outer, c.namespace = append(c.outer, c.namespace), s.namespaceName(i)
 		}
 	case '}':
@@ -90,14 +87,6 @@ func (c *scope) level() level {
 		return fileLevel
 	}
 	return c.braces[len(c.braces)-1]
-}
-
-// class returns a number for the class whose members are being declared, or 0.
-func (c *scope) class() int {
-	if c.level() == classLevel {
-		return c.lastClass
-	}
-	return 0
 }
 
 // isLocal reports whether a name declared here belongs to one function or template: a variable or a parameter.

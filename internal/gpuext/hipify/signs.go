@@ -131,6 +131,11 @@ func (s *source) hasWidthArgument(i int) bool {
 	return count == 3+strings.Count(s.at(i), "_sync")
 }
 
+// isShuffleWidth reports whether token i is that width.
+func (s *source) isShuffleWidth(i int) bool {
+	return s.at(i+1) == ")" && s.hasWidthArgument(s.opener(i+1)-1)
+}
+
 // shuffleStep returns the constant lane or distance of the call at i, if it is a shuffle without a width.
 func (s *source) shuffleStep(i int) (token int, n int64) {
 	if !strings.HasPrefix(s.at(i), "__shfl") || s.at(i+1) != "(" {
@@ -139,7 +144,8 @@ func (s *source) shuffleStep(i int) (token int, n int64) {
 	end, count := s.arguments(i + 1)
 	if count == 2+strings.Count(s.at(i), "_sync") && s.at(end-2) == "," {
 		n, _ = integer(s.at(end - 1))
-	} else if count == 2+strings.Count(s.at(i), "_sync") && s.spell(end-4, end-1) == ",32-1" {
+	} else if count == 2+strings.Count(s.at(i), "_sync") && s.spell(end-2, end-1) == "-1" && s.at(end-4) == "," &&
+		(s.at(end-3) == "32" || s.symbols[s.at(end-3)].is32 && s.symbols[s.at(end-3)].lanes&widthNative == 0) {
 		n = 31
 	}
 	return end - 1, n

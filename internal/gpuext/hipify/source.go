@@ -52,6 +52,7 @@ type source struct {
 	comments []cpp.Token
 
 	visited  bool
+	isOutput bool    // it starts with a prelude, so it has been translated before
 	includer *source // the first file to include it
 	included bool
 	nested   bool        // it is included inside braces, where no prelude can stand
@@ -61,6 +62,12 @@ type source struct {
 	symbols  symbols
 	switches *switches
 	traits   traits
+
+	cudaArch int64   // the value that __CUDA_ARCH__ has in it, or 0
+	setsArch bool    // it is a source, and its prelude must give that value to its headers
+	isWhole  bool    // it is part of a source that tests none of NVIDIA's macros
+	compiled []bool  // otherwise, whether the card of some source takes each token
+	outline  []*item // all its items, once a cardWalk has asked for them
 
 	nativeWarps bool      // the user has asked for warpSize to follow the wave
 	items       []*item   // those that bear on lanes, in order

@@ -1,10 +1,14 @@
 package hipify
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // NVIDIA's warps make progress on their own. The two halves of a 64-lane wave do not: while one spins, the other stands.
 
-// waits follows the if statements of an item, to find loops that only some of a wave's lanes spin in.
+// waits follows the if statements of an item, to find loops that only some of a wave's lanes spin in,
+// and barriers that only some of them reach.
 type waits struct {
 	open   []branch // the if statements that the examiner is in
 	closed branch   // the last one to end, which an else continues
@@ -34,15 +38,19 @@ func (w *waits) endStatement(depth int) {
 	}
 }
 
-// keyword takes in the if, else or while at i.
+// keyword takes in the if, else, while or __syncthreads at i.
 func (w *waits) keyword(e *examiner, i int) {
 	const deepest = 64
 	switch e.at(i) {
 	case "if":
-		end, _ := e.arguments(i + 1)
+		end := e.closer(i)
 		w.open = append(w.open[max(0, len(w.open)-deepest):], branch{depth: len(e.braces), conditionEnd: end})
 	case "else":
 		w.open = append(w.open, branch{depth: len(e.braces), perThread: w.closed.perThread, perWarp: w.closed.perWarp})
+	case "__syncthreads":
+		if slices.ContainsFunc(w.open, func(b branch) bool { return b.perWarp }) {
+			e.it.barriers = append(e.it.barriers, i)
+		}
 	case "while":
 		var around branch
 		for _, b := range w.open {
@@ -60,7 +68,7 @@ func (s *source) isSpin(i int) bool {
 	if s.at(i+1) != "(" {
 		return false
 	}
-	end, _ := s.arguments(i + 1)
+	end := s.closer(i)
 	if end == 0 || strings.Contains(s.spell(i, end), "++") || strings.Contains(s.spell(i, end), "--") {
 		return false
 	}
@@ -85,7 +93,7 @@ func (s *source) idles(i int) bool {
 }
 
 func (s *source) takesLock(i int) bool {
-	end, _ := s.arguments(i + 1)
+	end := s.closer(i)
 	condition := s.spell(i, end)
 	return strings.Contains(condition, "atomicCAS") || strings.Contains(condition, "atomicExch")
 }

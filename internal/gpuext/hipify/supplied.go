@@ -56,6 +56,47 @@ template <> struct gpuext_bfloat<__hip_bfloat16> { typedef __hip_bfloat16 type; 
 template <> struct gpuext_bfloat<__hip_bfloat162> { typedef __hip_bfloat162 type; };
 template <class T> __device__ inline typename gpuext_bfloat<T>::type __ldg(const T *p) { return *p; }`
 
+// halfAtomic is a template for the same reason. It swaps the 32-bit word that holds the value, and
+// computes on the bits, since the headers of these types come later.
+const halfAtomic = `struct __half;
+struct __half2;
+struct __hip_bfloat16;
+struct __hip_bfloat162;
+template <class T> struct gpuext_half {};
+template <> struct gpuext_half<__half> { typedef __half type; enum { isBF16 = 0 }; };
+template <> struct gpuext_half<__half2> { typedef __half2 type; enum { isBF16 = 0 }; };
+template <> struct gpuext_half<__hip_bfloat16> { typedef __hip_bfloat16 type; enum { isBF16 = 1 }; };
+template <> struct gpuext_half<__hip_bfloat162> { typedef __hip_bfloat162 type; enum { isBF16 = 1 }; };
+__device__ inline unsigned short gpuext_add16(unsigned short a, unsigned short b, bool isBF16) {
+  if (!isBF16) return __builtin_bit_cast(unsigned short, (_Float16)(__builtin_bit_cast(_Float16, a) + __builtin_bit_cast(_Float16, b)));
+  const unsigned sum = __builtin_bit_cast(unsigned, __builtin_bit_cast(float, (unsigned)a << 16) + __builtin_bit_cast(float, (unsigned)b << 16));
+  return (sum & 0x7fffffff) > 0x7f800000 ? 0x7fff : (sum + 0x7fff + (sum >> 16 & 1)) >> 16;
+}
+template <class T> __device__ inline T atomicAdd(T *p, typename gpuext_half<T>::type v) {
+  const unsigned first = (unsigned long long)p / 2 % 2;
+  unsigned *word = (unsigned *)((char *)p - 2 * first), seen = *(volatile unsigned *)word, expected, sum;
+  unsigned short terms[2], parts[2];
+  __builtin_memcpy(terms, (const void *)&v, sizeof(T));
+  do {
+    expected = seen;
+    __builtin_memcpy(parts, &expected, 4);
+    for (unsigned i = 0; i < sizeof(T) / 2; i++) parts[first + i] = gpuext_add16(parts[first + i], terms[i], gpuext_half<T>::isBF16);
+    __builtin_memcpy(&sum, parts, 4);
+  } while ((seen = atomicCAS(word, expected, sum)) != expected);
+  seen >>= 16 * first;
+  __builtin_memcpy((void *)&v, &seen, sizeof(T));
+  return v;
+}`
+
+// hostMinMax gives host code what nvcc does. HIP has only the forms for int, to which other numbers are converted in silence.
+// As fmin and fmax do, these pass over a NaN.
+const hostMinMax = `#ifdef __clang__
+template <class T, class U, char (*)[__is_arithmetic(T) && __is_arithmetic(U) ? 1 : -1] = nullptr>
+inline auto min(T a, U b) -> decltype(a + b) { const decltype(a + b) x = a, y = b; return y < x || x != x ? y : x; }
+template <class T, class U, char (*)[__is_arithmetic(T) && __is_arithmetic(U) ? 1 : -1] = nullptr>
+inline auto max(T a, U b) -> decltype(a + b) { const decltype(a + b) x = a, y = b; return y > x || x != x ? y : x; }
+#endif`
+
 // memoryWord is a type of N bytes that one instruction moves.
 const memoryWord = `template <int N> struct gpuext_word { typedef unsigned type __attribute__((vector_size(N), may_alias)); };
 template <> struct gpuext_word<2> { typedef unsigned short type __attribute__((may_alias)); };
@@ -74,6 +115,8 @@ static inline hipError_t gpuext_warp_attribute(int *value, hipDeviceAttribute_t 
 		{name: "rounded", internal: true, needs: []string{"warp_words"}, code: rounded},
 		{name: "word", internal: true, code: memoryWord},
 		{name: "bfloat_ldg", internal: true, code: bfloatLoad},
+		{name: "half_atomic", internal: true, code: halfAtomic},
+		{name: "host_min_max", internal: true, code: hostMinMax},
 		{name: "floats2bfloat162_rn", forHost: true, code: "#define gpuext_floats2bfloat162_rn(...) __float22bfloat162_rn(make_float2(__VA_ARGS__))"},
 		{name: "float2bfloat162_rn", code: "#define gpuext_float2bfloat162_rn(...) __bfloat162bfloat162(__float2bfloat16(__VA_ARGS__))"},
 	}
@@ -130,19 +173,32 @@ var supplied = func() map[string]*supply {
 
 // suppliedFunction returns what is to stand for the name at token i, or nil.
 func (r *rewriter) suppliedFunction(i int, name string) *supply {
-	if name[0] != '_' || r.handsOff(i) || r.context.inCondition() || r.symbols[name].own {
+	if name[0] != '_' || r.handsOff(i) || r.inCondition() || r.symbols[name].own {
 		return nil
 	}
 	return supplied[name]
 }
 
-// learnLoads records what the name at i says of the need for bfloatLoad. A template may load a type that only another file names.
-func (p *project) learnLoads(s *source, i int, name string, in *scope) {
+// overloads names the supplies that add 16-bit types to a function of HIP's.
+var overloads = map[string]string{"__ldg": "bfloat_ldg", "atomicAdd": "half_atomic"}
+
+// learnOverloads records whether the name at i is a 16-bit type, since a template may be used with one that only another file names.
+// It also records the project's own templates that would rival the overloads, and its own warp functions for ROCm.
+func (p *project) learnOverloads(s *source, i int, name string, where arm, in *scope) {
 	switch name {
-	case "__nv_bfloat16", "__nv_bfloat162", "nv_bfloat16", "nv_bfloat162":
-		p.usesBfloat = true
-	case "__ldg":
-		p.ownsLoad = p.ownsLoad || s.declares(i) && s.at(in.start) == "template"
+	case "__nv_bfloat16", "__nv_bfloat162", "nv_bfloat16", "nv_bfloat162", "__half", "__half2", "half", "half2":
+		p.usesHalves = true
+	default:
+		rivals := overloads[name] != "" && s.at(in.start) == "template" || where == rocmOnly && isPrimitive(name) && !isOldPrimitive(name)
+		if rivals && s.declares(i) && s.at(i+1) == "(" {
+			p.ownFunctions[name] = true
+		}
+	}
+}
+
+func (r *rewriter) supplyOverloads(i int, name string) {
+	if r.project.usesHalves && overloads[name] != "" && !r.project.ownFunctions[name] && r.arms[i].live() && !r.handsOff(i) && !r.inCondition() && !r.isOutput {
+		r.supply(overloads[name])
 	}
 }
 

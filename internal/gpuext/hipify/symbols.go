@@ -18,8 +18,6 @@ type symbol struct {
 	own    bool // a name in the table that the project declares for itself
 	// homes lists the namespaces that declare a warpSize of their own, with spaces between. It is empty if one is global.
 	homes string
-	// onArch is set for a macro that a test of __CUDA_ARCH__ defines. It is the macro's truth on ROCm and on a recent NVIDIA card.
-	onArch [2]truth
 
 	inherited bool // a header has it from its includer, and does not pass it on to others
 
@@ -66,7 +64,6 @@ func (all symbols) merge(other symbols) {
 		if b.own {
 			a.addHomes(b.homes)
 		}
-		a.onArch = [2]truth{max(a.onArch[rocm], b.onArch[rocm]), max(a.onArch[cuda], b.onArch[cuda])}
 		a.shared, a.own = a.shared || b.shared, a.own || b.own
 		a.is64OnROCm, a.is32 = a.is64OnROCm || b.is64OnROCm, a.is32 || b.is32
 		a.isFunction, a.launches = a.isFunction || b.isFunction, a.launches || b.launches
@@ -98,7 +95,7 @@ func (all symbols) own(name string) (symbol, bool) {
 }
 
 // traits are facts about a file together with the headers that it includes.
-type traits uint8
+type traits uint16
 
 const (
 	usesTorch     traits = 1 << iota
@@ -108,6 +105,9 @@ const (
 	hasCode              // it is more than directives
 	lateRuntime          // some of that code comes before the runtime's header
 	opensCUB             // it has "using namespace cub" or "using cub::name"
+	callsMinMax          // it calls min or max without a namespace
+	testsNVIDIA          // it names a macro that gives NVIDIA's architecture or version
+	comparesArch         // it uses the value of __CUDA_ARCH__
 )
 
 var widthName = regexp.MustCompile(`(?i)(warp|wave|wavefront|simd|subgroup)_?(size|sz|width|threads|lanes)|(threads|lanes)_?per_?(warp|wave)|^k?_?(warp|wave|lanes)$`)
@@ -216,9 +216,6 @@ func (s *source) widthOf(sym symbol, name string, i, end int, where arm) symbol 
 	switch {
 	case native || sym.is64OnROCm && (sym.is32 || named):
 		sym.lanes = sym.lanes&^width32 | widthNative
-		if s.at(i) == "warpSize" {
-			sym.lanes |= runtimeOnly
-		}
 	case named && sym.lanes&widthNative == 0:
 		sym.lanes |= width32
 	}
@@ -273,6 +270,10 @@ func (s *source) learnName(i int, name string, where arm, in *scope) {
 	case "at", "c10", "torch":
 		if s.at(i+1) == "::" {
 			s.traits |= usesTorch
+		}
+	case "min", "max":
+		if s.at(i+1) == "(" && !s.is(i-1, ".", "->") && (s.at(i-1) != "::" || !s.is(i-2, "std", ">")) {
+			s.traits |= callsMinMax
 		}
 	case "cub":
 		own = s.at(i-1) == "namespace" && s.at(i+1) == "="

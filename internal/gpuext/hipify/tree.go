@@ -23,21 +23,23 @@ type project struct {
 	workingDir  string
 	absolute    bool // whether findings give absolute paths, as the user did
 
-	files      map[string]*source // by absolute path; nil where there is no file
-	byBase     map[string][]*source
-	unreadable map[*source]error
-	order      []*source       // each after the headers that it includes
-	variables  map[string]bool // those that are named like a type of CUDA's
-	properties map[string]bool // those that hold a device's properties
-	switches   *switches
-	usesBfloat bool // some file names a bfloat16 type
-	ownsLoad   bool // some file has a template __ldg of its own
+	files        map[string]*source // by absolute path; nil where there is no file
+	byBase       map[string][]*source
+	unreadable   map[*source]error
+	order        []*source       // each after the headers that it includes
+	variables    map[string]bool // those that are named like a type of CUDA's
+	properties   map[string]bool // those that hold a device's properties
+	switches     *switches
+	usesTorch    bool            // some file does, or the build says so
+	usesHalves   bool            // some file names a 16-bit floating-point type
+	ownFunctions map[string]bool // see learnOverloads
 }
 
 func newProject(opt Options) (*project, error) {
 	p := &project{
 		opt: opt, torch: func() Convention { return opt.Torch },
 		userNames: newDictionary(0), userHeaders: map[string]string{}, variables: map[string]bool{}, properties: map[string]bool{},
+		usesTorch: opt.UsesTorch, ownFunctions: map[string]bool{},
 		switches: newSwitches(opt), files: map[string]*source{}, byBase: map[string][]*source{}, unreadable: map[*source]error{},
 	}
 	if opt.FindTorch != nil {
@@ -91,13 +93,22 @@ func File(path string, src []byte, opt Options) (Output, error) {
 	}
 	p.files[s.path] = s
 	p.scan(s, nil)
+	p.chooseCards()
 	p.decideWidths()
 	p.rewrite(s)
 	return s.output(), nil
 }
 
 func (s *source) output() Output {
-	return Output{Source: s.path, Shown: s.shown, Included: s.included, Name: s.name, Original: s.original, Text: s.render(), Findings: s.findings(), Native: s.nativeFunctions(), source: s}
+	hasPTX := slices.ContainsFunc(s.notes, func(n note) bool { return n.rule == ruleInlinePTX })
+	arch := 0
+	if s.setsArch {
+		arch = int(s.cudaArch)
+	}
+	return Output{
+		HasPTX: hasPTX, CUDAArch: arch, Source: s.path, Shown: s.shown, Included: s.included, Name: s.name,
+		Original: s.original, Text: s.render(), Findings: s.findings(), Native: s.nativeFunctions(), source: s,
+	}
 }
 
 // Tree translates the given files, and the sources under the given folders.
@@ -132,16 +143,16 @@ func Tree(paths []string, opt Options) (*Plan, error) {
 		return nil, err
 	}
 
+	p.chooseCards()
 	p.decideWidths()
 	parallel(len(sources), func(i int) { p.rewrite(sources[i]) })
 	p.hoistPreludes()
 	if err := p.name(root, sources); err != nil {
 		return nil, err
 	}
-	plan := &Plan{Root: root, Files: make([]Output, len(sources)), keepNames: opt.KeepNames}
+	plan := &Plan{Root: root, UsesTorch: p.usesTorch, Files: make([]Output, len(sources)), keepNames: opt.KeepNames}
 	parallel(len(sources), func(i int) { plan.Files[i] = sources[i].output() })
 	for _, s := range sources {
-		plan.UsesTorch = plan.UsesTorch || s.traits&usesTorch != 0
 		for _, inc := range s.includes {
 			if inc.guessed && !slices.Contains(plan.GuessedDirs, inc.base) {
 				plan.GuessedDirs = append(plan.GuessedDirs, inc.base)
@@ -185,6 +196,11 @@ func (p *project) root(folders []string, sources []*source) (string, error) {
 			return "", fmt.Errorf("%s is outside the root folder %s", s.shown, p.opt.Root)
 		}
 		root = commonDir(root, s.path)
+		for _, inc := range s.includes {
+			if p.opt.ForBuild && inc.header != nil {
+				root = commonDir(root, inc.base)
+			}
+		}
 	}
 	return root, nil
 }

@@ -221,3 +221,17 @@ func TestHugeFileIsRefused(t *testing.T) {
 	_, err := Tree([]string{dir}, Options{})
 	wantError(t, err, "256 MiB")
 }
+
+func TestUseCUDAIsRenamedInEveryFileOrNone(t *testing.T) {
+	const guard = "#ifdef USE_CUDA\n#endif\n"
+	for _, c := range []struct {
+		first    string
+		isTorch  bool
+		wantName string
+	}{{"#include <torch/all.h>\n", false, "USE_ROCM"}, {"", true, "USE_ROCM"}, {"", false, "USE_CUDA"}} {
+		dir := writeFiles(t, t.TempDir(), map[string]string{"op.cu": c.first + "#include \"plain.h\"\n" + guard, "plain.h": guard, "other.cpp": guard})
+		for _, file := range tree(t, Options{UsesTorch: c.isTorch}, dir).Files {
+			equal(t, file.Name, strings.HasSuffix(string(file.Text), "#ifdef "+c.wantName+"\n#endif\n"), true)
+		}
+	}
+}

@@ -13,7 +13,7 @@ import (
 // isBuiltIn reports whether the warpSize at i, which no local name hides, is read as CUDA's variable.
 func (s *source) isBuiltIn(i int) bool {
 	qualified := s.at(i-1) == "::" && (s.kind(i-2) == cpp.Ident && !s.is(i-2, notTypes...) || s.at(i-2) == ">")
-	return !qualified && !s.isWritten(i) && !s.is(i+1, "(", "##") && !s.is(i-1, "#", "##", "using") && s.at(i-2) != "using"
+	return !qualified && !s.isWritten(i) && !s.is(i+1, "(", "##", "::") && s.kind(i+1) != cpp.Number && s.at(i+1) != "warpSize" && !s.is(i-1, "#", "##", "using") && s.at(i-2) != "using"
 }
 
 // meansOwn reports whether the warpSize at i is the one that the project declares. One in a namespace hides nothing outside it.
@@ -113,7 +113,7 @@ func (s *source) asksForWarpAttribute(i int) bool {
 	if !s.is(i, attributeGetters...) || s.at(i+1) != "(" {
 		return false
 	}
-	end, _ := s.arguments(i + 1)
+	end := s.closer(i)
 	for ; i < end; i++ {
 		if s.is(i, warpAttributes...) {
 			return true

@@ -15,19 +15,17 @@ func (it *item) reportWidths() {
 	switch {
 	case it.flags&bothWidths == bothWidths && !it.isValue:
 		// An arm for ROCm has its own uses for 32, such as cards with 32 lanes.
-		if s.arms[fixed] == shared || it.flags&spansHalves != 0 {
+		if s.author(fixed) == shared || it.flags&(spansHalves|spansUnlessFixed) != 0 {
 			s.reportMix(fixed, native)
 			// A kernel whose lanes exchange nothing may split its threads by 32 for reasons of its own.
-			if slices.ContainsFunc(it.launches, func(l launch) bool { return l.token == fixed && l.kernel.lanes&(flexible|byHand) == 0 }) {
+			isTile := it.flags&(flexible|byHand|spansHalves) == 0 && s.symbols[s.at(fixed)].is32 && !laneName.MatchString(s.at(fixed))
+			if isTile || slices.ContainsFunc(it.launches, func(l launch) bool { return l.token == fixed && l.kernel.lanes&(flexible|byHand) == 0 }) {
 				s.notes[len(s.notes)-1].wrong = false
 			}
 		}
-	case it.flags&bothWidths == 0 && it.flags&flexible != 0 && it.callers == bothWidths:
+	case it.flags&bothWidths == 0 && it.flags&flexible != 0 && it.callers&bothWidths == bothWidths:
 		s.reportWrong(it.first, ruleMixedWidth, it.name+" is used both by code that counts on 32 lanes and by code that follows the wave's width",
-			"it keeps 32 lanes; give it a width parameter, or use one width throughout")
-	case it.flags&crossesWarps != 0 && it.flags&(width32|namesWidth) != 0 && !it.native():
-		s.report(it.crossing, ruleWarpEdge, s.at(it.crossing)+" spans the wave on ROCm, so lanes at the edge of a 32-lane warp get the next warp's values",
-			"give the shuffle the width 32")
+			"give it a width parameter, or use one width throughout")
 	}
 	if it.coalesced != 0 && it.flags&(width32|namesWidth) != 0 && !it.native() && s.arms[it.coalesced] == shared {
 		s.report(it.coalesced, ruleMixedWidth, "this group may span the wave, and so hold two of the 32-lane warps that the function counts on",
@@ -36,6 +34,12 @@ func (it *item) reportWidths() {
 	for _, l := range it.launches {
 		if l.narrow != 0 && l.kernel.lanes&widthNative != 0 && s.arms[l.narrow] == shared {
 			s.reportMix(l.narrow, l.token)
+		}
+	}
+	for _, i := range it.barriers {
+		if !it.native() && s.arms[i] == shared {
+			s.report(i, ruleWarpBarrier, "only some warps reach this barrier, which CUDA leaves undefined; the two warps of a 64-lane wave do not wait for each other at it",
+				"move it out of the branch")
 		}
 	}
 	for _, i := range it.spins {
@@ -74,6 +78,8 @@ func (s *source) nativeFunctions() []NativeFunction {
 		why := "the code that it works with"
 		if i := it.evidence[widthNative]; it.flags&widthNative != 0 {
 			why = s.reason(i, fmt.Sprint(lines.line(s.tokens[i].Pos)))
+		} else if it.flags&prefersWave != 0 {
+			why = s.reason(it.ported, fmt.Sprint(lines.line(s.tokens[it.ported].Pos)))
 		}
 		list = append(list, NativeFunction{s.shown, lines.line(s.tokens[it.nameAt].Pos), it.name, why})
 	}

@@ -79,7 +79,7 @@ func (h *Host) HIPHeaders() ([]*SDK, error) {
 //go:embed rocm_headers.py
 var rocmHeadersScript string
 
-// ROCmHeadersOf returns a folder with the headers that a ROCm build of this PyTorch would have in addition.
+// ROCmHeadersOf returns a folder with the headers that a ROCm build of this PyTorch would add or change.
 // They are made once, and kept in the user's cache.
 func (h *Host) ROCmHeadersOf(torch *Torch) (string, error) {
 	python, err := h.Python()

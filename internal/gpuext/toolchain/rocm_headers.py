@@ -16,6 +16,8 @@ from pathlib import Path
 from types import ModuleType
 
 GPU_FOLDERS = ["c10/cuda", "ATen/cuda", "ATen/native/cuda", "THC"]
+# That build translates the headers here in place. Those of the stable ABI are among them.
+IN_PLACE = "torch/csrc"
 
 
 def load_hipify(torch: Path) -> ModuleType:
@@ -40,6 +42,13 @@ def make_headers(torch: Path, out: Path) -> None:
 
         for folder in present:
             shutil.copytree(torch / "include" / folder, home(folder), copy_function=shutil.copyfile)
+        originals = {}
+        for header in (torch / "include" / IN_PLACE).rglob("*.h"):
+            if re.search(rb"USE_CUDA|cuda[A-Z_/]|/cuda", text := header.read_bytes()):
+                copy = tree / header.relative_to(torch / "include")
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(text)
+                originals[copy] = text
         config = home("ATen/cuda") / "CUDAConfig.h"
         if config.exists():
             config.write_text(re.sub(r"(AT_ROCM_ENABLED\(\)) 0", r"\1 1", config.read_text()))
@@ -48,6 +57,11 @@ def make_headers(torch: Path, out: Path) -> None:
         for folder in present:
             translated = folder.replace("cuda", "hip").replace("THC", "THH")
             shutil.copytree(home(translated), out / translated, dirs_exist_ok=True)
+        for copy, text in originals.items():
+            if copy.read_bytes() != text:
+                target = out / copy.relative_to(tree)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(copy, target)
 
 
 if __name__ == "__main__":

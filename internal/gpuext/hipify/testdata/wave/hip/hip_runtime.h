@@ -67,12 +67,17 @@ template <class T> T read(T v, int lane) {
 }
 }  // namespace wave
 
-template <class T> T atomicAdd(T *sum, T v) { return (*sum += v) - v; }
+inline int atomicAdd(int *sum, int v) { return (*sum += v) - v; }
+inline float atomicAdd(float *sum, float v) { return (*sum += v) - v; }
+inline unsigned atomicCAS(unsigned *word, unsigned expected, unsigned v) { return *word == expected ? (*word = v, expected) : *word; }
+template <class T> T __ldg(const T *p) { return *p; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 inline unsigned __lane_id() { return threadIdx.x % WAVE; }
+inline unsigned __builtin_amdgcn_mbcnt_lo(unsigned mask, unsigned n) { return n + __popc(mask & ((1ull << __lane_id()) - 1)); }
+inline unsigned __builtin_amdgcn_mbcnt_hi(unsigned mask, unsigned n) { return n + __popc(mask & ((1ull << __lane_id()) - 1) >> 32); }
 
 inline unsigned long long __ballot(int predicate) {
   const wave::Thread *lanes = wave::exchange(predicate);
