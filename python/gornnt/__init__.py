@@ -9,16 +9,19 @@ if _find_spec("torch") is None:
     )
 
 from . import k2
-from ._decoding import Alignment, Posteriors, align, joint_align, joint_posteriors, posteriors
-from ._frameworks.patch import patch, unpatch
-from ._losses import Report, joint_rnnt_loss, lattice_loss, multiblank_loss, rnnt_loss, tdt_loss
+from ._decoding import align, joint_align, joint_posteriors, posteriors
+from ._joint_batch import JointBatch
+from ._losses import joint_rnnt_loss, lattice_loss, multiblank_loss, rnnt_loss, tdt_loss
 from ._modules import JointRNNTLoss, MultiblankLoss, RNNTLoss, TDTLoss
-from ._tiling.loss import tiled_rnnt_loss
+from ._patch import joint_batch, patch, unpatch
+from ._results import Alignment, Posteriors, Report
+from ._tiled import tiled_rnnt_loss
 
 __version__ = "0.3.0"
 
 __all__ = [
     "Alignment",
+    "JointBatch",
     "JointRNNTLoss",
     "MultiblankLoss",
     "Posteriors",
@@ -27,6 +30,7 @@ __all__ = [
     "TDTLoss",
     "align",
     "joint_align",
+    "joint_batch",
     "joint_posteriors",
     "joint_rnnt_loss",
     "k2",

@@ -1,26 +1,45 @@
 """The losses as functions."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, overload
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, overload
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ._binding.forms import JOINER, LOGITS, SCORES
+from ._binding.forms import LOGITS, SCORES, Form, indices_of
+from ._joint_batch import JointBatch
 from ._ops import dispatch, script
-from ._options import Options, optional_list, required_list
+from ._options import (
+    OPTIONS,
+    JointLossOptions,
+    LatticeLossOptions,
+    MultiblankOptions,
+    RNNTOptions,
+    TDTOptions,
+    for_operators,
+)
+from ._results import Report
+from ._signatures import check_names, takes_options
+
+_REDUCTION: str = OPTIONS["reduction"].default
 
 
-class Report(NamedTuple):
-    """What a joiner's forward pass computed. Each tensor is (B)."""
-
-    cells: Tensor
-    """The valid cells, in int64."""
-    computed: Tensor
-    """Those whose whole row of logits was computed."""
-    error_bound: Tensor
-    """The proven bound on how far leaving out the others has lowered the cost."""
+def stored_loss(
+    form: Form, inputs: Sequence[Tensor], indices: Sequence[Any], options: Mapping[str, Any]
+) -> Tensor:
+    """Any variant's loss of stored logits or scores. `indices` is the targets and the two lengths."""
+    record = for_operators({"reduction": _REDUCTION, **options})
+    every_index = indices_of(indices[0], indices[1], indices[2], options)
+    return dispatch.loss(form, inputs, every_index, record, False, options.get("inplace", False))[0]
 
 
+def _not_empty(name: str, values: Sequence[int]) -> dict[str, Sequence[int]]:
+    if len(values) == 0:
+        raise ValueError(f"{name} is empty: for the regular loss, call rnnt_loss")
+    return {name: values}
+
+
+@takes_options
 def rnnt_loss(
     logits: Tensor,
     targets: Tensor,
@@ -30,16 +49,7 @@ def rnnt_loss(
     clamp: float = -1,
     reduction: str = "mean",
     fused_log_softmax: bool = True,
-    *,
-    validate: bool = True,
-    zero_infinity: bool = False,
-    fastemit_lambda: float = 0.0,
-    delay_penalty: float = 0.0,
-    rnnt_type: str = "regular",
-    hat: bool = False,
-    windows: Tensor | None = None,
-    ranges: Tensor | None = None,
-    inplace: bool = False,
+    **options: Unpack[RNNTOptions],
 ) -> Tensor:
     """The RNN-Transducer loss, called as ``torchaudio.functional.rnnt_loss`` is.
 
@@ -49,23 +59,6 @@ def rnnt_loss(
         targets: (B, U) in int32 or int64. What the padding of any tensor holds never matters.
         logit_lengths: (B), the frames of each utterance.
         target_lengths: (B), the labels of each utterance.
-        blank: The blank's entry. A negative one counts from the end.
-        clamp: If positive, limits each gradient entry before the upstream gradient and the reduction.
-        reduction: "none", "sum", "mean" (over B) or "mean_volume" (over the summed label counts).
-        fused_log_softmax: If false, ``logits`` is taken as log-probabilities.
-        validate: If false, a bad length, label, window or range gives its utterance a NaN cost and zero
-            gradient instead of an error, and the host never waits for the GPU.
-        zero_infinity: An utterance with no path costs 0 instead of infinity.
-        fastemit_lambda: Scales the label's term of the gradient by 1 + lambda. The cost is unchanged.
-        delay_penalty: A label at frame t of T gains this times ((T - 1) / 2 - t).
-        rnnt_type: "regular"; "modified", in which a label also advances a frame; or "constrained",
-            in which it also pays for the next blank.
-        hat: Scores the blank with a sigmoid, and the labels with a softmax that leaves it out.
-        windows: (B, U, 2), the first and last frame at which each label may be emitted.
-        ranges: (B, T, S), the consecutive columns of each frame that paths may visit. ``logits`` is then
-            (B, T, S, V).
-        inplace: Backward writes the gradient over ``logits``. A later use of them by autograd, or a second
-            backward, raises an error. A compiled or checkpointed call still allocates its gradient.
 
     Returns:
         The cost, or (B) costs, in float32, or in float64 for such logits.
@@ -74,25 +67,15 @@ def rnnt_loss(
         ValueError: For an unknown ``reduction`` or ``rnnt_type``.
         RuntimeError: For a bad tensor, value or combination. The message names it.
     """
-    options = Options(
-        blank=blank,
-        clamp=clamp,
-        reduction=reduction,
-        fused_log_softmax=fused_log_softmax,
-        validate=validate,
-        zero_infinity=zero_infinity,
-        fastemit_lambda=fastemit_lambda,
-        delay_penalty=delay_penalty,
-        rnnt_type=rnnt_type,
-        hat=hat,
-    )
-    indices = targets, logit_lengths, target_lengths, windows, ranges
-    return dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
+    check_names("rnnt_loss", options)
+    chosen = dict(options, blank=blank, clamp=clamp, reduction=reduction, fused_log_softmax=fused_log_softmax)
+    return stored_loss(LOGITS, (logits,), (targets, logit_lengths, target_lengths), chosen)
 
 
-rnnt_loss.__prepare_scriptable__ = lambda: script.rnnt_loss  # type: ignore[attr-defined]
+rnnt_loss.__prepare_scriptable__ = lambda: script.loss_function(rnnt_loss)  # type: ignore[attr-defined]
 
 
+@takes_options
 def tdt_loss(
     logits: Tensor,
     targets: Tensor,
@@ -100,50 +83,15 @@ def tdt_loss(
     target_lengths: Tensor,
     *,
     durations: Sequence[int],
-    blank: int = -1,
-    sigma: float = 0.0,
-    omega: float = 0.0,
-    clamp: float = -1,
-    reduction: str = "mean",
-    fused_log_softmax: bool = True,
-    validate: bool = True,
-    zero_infinity: bool = False,
-    fastemit_lambda: float = 0.0,
-    delay_penalty: float = 0.0,
-    rnnt_type: str = "regular",
-    hat: bool = False,
-    windows: Tensor | None = None,
-    ranges: Tensor | None = None,
-    inplace: bool = False,
+    **options: Unpack[TDTOptions],
 ) -> Tensor:
-    """The token-and-duration transducer loss. The other arguments are those of :func:`rnnt_loss`.
-
-    Args:
-        durations: The frames that a token may advance. The last ``len(durations)`` entries of a row are
-            a second softmax over them, and ``blank`` indexes the entries before.
-        sigma: Subtracted from each arc, which favours long durations.
-        omega: The probability, drawn from PyTorch's CPU generator, that this call computes the regular
-            loss of the token entries instead.
-    """
-    options = Options(
-        blank=blank,
-        clamp=clamp,
-        reduction=reduction,
-        fused_log_softmax=fused_log_softmax,
-        validate=validate,
-        zero_infinity=zero_infinity,
-        fastemit_lambda=fastemit_lambda,
-        delay_penalty=delay_penalty,
-        rnnt_type=rnnt_type,
-        hat=hat,
-        durations=required_list("durations", durations),
-        sigma=sigma,
-        omega=omega,
-    )
-    indices = targets, logit_lengths, target_lengths, windows, ranges
-    return dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
+    """The token-and-duration transducer loss. The tensors are those of :func:`rnnt_loss`."""
+    check_names("tdt_loss", options)
+    chosen = {**options, **_not_empty("durations", durations)}
+    return stored_loss(LOGITS, (logits,), (targets, logit_lengths, target_lengths), chosen)
 
 
+@takes_options
 def multiblank_loss(
     logits: Tensor,
     targets: Tensor,
@@ -151,91 +99,51 @@ def multiblank_loss(
     target_lengths: Tensor,
     *,
     big_blank_durations: Sequence[int],
-    blank: int = -1,
-    sigma: float = 0.0,
-    clamp: float = -1,
-    reduction: str = "mean",
-    fused_log_softmax: bool = True,
-    validate: bool = True,
-    zero_infinity: bool = False,
-    fastemit_lambda: float = 0.0,
-    delay_penalty: float = 0.0,
-    rnnt_type: str = "regular",
-    hat: bool = False,
-    windows: Tensor | None = None,
-    ranges: Tensor | None = None,
-    inplace: bool = False,
+    **options: Unpack[MultiblankOptions],
 ) -> Tensor:
-    """The multi-blank transducer loss. The other arguments are those of :func:`rnnt_loss`.
-
-    Args:
-        big_blank_durations: Entry ``blank - 1 - i`` is a blank that advances this many frames.
-        sigma: Subtracted from each arc, which favours big blanks.
-    """
-    options = Options(
-        blank=blank,
-        clamp=clamp,
-        reduction=reduction,
-        fused_log_softmax=fused_log_softmax,
-        validate=validate,
-        zero_infinity=zero_infinity,
-        fastemit_lambda=fastemit_lambda,
-        delay_penalty=delay_penalty,
-        rnnt_type=rnnt_type,
-        hat=hat,
-        big_blank_durations=required_list("big_blank_durations", big_blank_durations),
-        sigma=sigma,
-    )
-    indices = targets, logit_lengths, target_lengths, windows, ranges
-    return dispatch.loss(LOGITS, (logits,), indices, options, False, inplace)[0]
+    """The multi-blank transducer loss. The tensors are those of :func:`rnnt_loss`."""
+    check_names("multiblank_loss", options)
+    chosen = {**options, **_not_empty("big_blank_durations", big_blank_durations)}
+    return stored_loss(LOGITS, (logits,), (targets, logit_lengths, target_lengths), chosen)
 
 
+@takes_options
 def lattice_loss(
     blank_scores: Tensor,
     label_scores: Tensor,
     logit_lengths: Tensor,
     target_lengths: Tensor,
-    *,
-    reduction: str = "mean",
-    validate: bool = True,
-    zero_infinity: bool = False,
-    fastemit_lambda: float = 0.0,
-    delay_penalty: float = 0.0,
-    rnnt_type: str = "regular",
-    windows: Tensor | None = None,
+    **options: Unpack[LatticeLossOptions],
 ) -> Tensor:
     """Minus the log of the sum over paths, on scores of the arcs that the caller computed.
 
     Scores are any real numbers or -inf, and need not be normalised. The gradient of a cost in a score is
-    minus the probability that a path takes that arc. The other arguments are those of :func:`rnnt_loss`.
+    minus the probability that a path takes that arc. The lengths are those of :func:`rnnt_loss`.
 
     Args:
         blank_scores: (B, T, U+1), the score of the blank that leaves each cell.
         label_scores: (B, T, U), that of its label, in the same floating-point type.
     """
-    options = Options(
-        reduction=reduction,
-        validate=validate,
-        zero_infinity=zero_infinity,
-        fastemit_lambda=fastemit_lambda,
-        delay_penalty=delay_penalty,
-        rnnt_type=rnnt_type,
-    )
-    indices = None, logit_lengths, target_lengths, windows, None
-    return dispatch.loss(SCORES, (blank_scores, label_scores), indices, options)[0]
+    check_names("lattice_loss", options)
+    return stored_loss(SCORES, (blank_scores, label_scores), (None, logit_lengths, target_lengths), options)
 
 
+# fmt: off
 @overload
 def joint_rnnt_loss(
     encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-    logit_lengths: Tensor, target_lengths: Tensor, *, return_report: Literal[False] = False, **options: Any,
-) -> Tensor: ...  # fmt: skip
+    logit_lengths: Tensor, target_lengths: Tensor, *, return_report: Literal[False] = ...,
+    **options: Unpack[JointLossOptions],
+) -> Tensor: ...
 @overload
 def joint_rnnt_loss(
     encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-    logit_lengths: Tensor, target_lengths: Tensor, *, return_report: Literal[True], **options: Any,
-) -> tuple[Tensor, Report]: ...  # fmt: skip
-def joint_rnnt_loss(  # type: ignore[misc]
+    logit_lengths: Tensor, target_lengths: Tensor, *, return_report: Literal[True],
+    **options: Unpack[JointLossOptions],
+) -> tuple[Tensor, Report]: ...
+# fmt: on
+@takes_options
+def joint_rnnt_loss(
     encoder_out: Tensor,
     predictor_out: Tensor,
     weight: Tensor,
@@ -244,70 +152,21 @@ def joint_rnnt_loss(  # type: ignore[misc]
     logit_lengths: Tensor,
     target_lengths: Tensor,
     *,
-    activation: str = "tanh",
-    dropout: float = 0.0,
-    blank: int = -1,
-    reduction: str = "mean",
-    skip_threshold: float | None = None,
-    memory_budget: int | None = None,
-    clamp: float = -1,
-    validate: bool = True,
-    zero_infinity: bool = False,
-    fastemit_lambda: float = 0.0,
-    delay_penalty: float = 0.0,
-    rnnt_type: str = "regular",
-    hat: bool = False,
-    windows: Tensor | None = None,
-    durations: Sequence[int] | None = None,
-    big_blank_durations: Sequence[int] | None = None,
-    sigma: float = 0.0,
-    omega: float = 0.0,
-    negative_slope: float = 0.01,
-    ranges: Tensor | None = None,
     return_report: bool = False,
+    **options: Unpack[JointLossOptions],
 ) -> Tensor | tuple[Tensor, Report]:
     """The loss of a joiner's logits, which are never stored. They are
 
     ``linear(dropout(activation(encoder_out[:, :, None] + predictor_out[:, None])), weight, bias)``.
 
-    The other arguments are those of :func:`rnnt_loss`, :func:`tdt_loss` and :func:`multiblank_loss`.
+    The tensors are those of :class:`JointBatch`.
 
     Args:
-        encoder_out: (B, T, H).
-        predictor_out: (B, U+1, H).
-        weight: (V, H). The four tensors have one type, or under autocast are cast as ``linear`` casts.
-        bias: (V) or None.
-        activation: "tanh", "relu", "sigmoid", "gelu", "gelu_tanh", "silu", "leaky_relu" or "identity".
-        negative_slope: That of "leaky_relu".
-        dropout: The probability that a unit is zeroed. The mask's seed is from PyTorch's CPU generator.
-        skip_threshold: Cells that paths visit with a lower probability may be left out; 0 computes every
-            cell. The default, 2**-24 / (U+1), loses less than float32's rounding error in each frame. A
-            higher one affects only the gradient.
-        memory_budget: The bytes that tiles of the logits may take at a time.
-        ranges: (B, T, S), the consecutive columns of each frame that paths may visit. No others are computed.
         return_report: Return the loss and a :class:`Report` of the cells that were computed.
     """
-    options = Options(
-        blank=blank,
-        clamp=clamp,
-        reduction=reduction,
-        validate=validate,
-        zero_infinity=zero_infinity,
-        fastemit_lambda=fastemit_lambda,
-        delay_penalty=delay_penalty,
-        rnnt_type=rnnt_type,
-        hat=hat,
-        durations=optional_list("durations", durations),
-        big_blank_durations=optional_list("big_blank_durations", big_blank_durations),
-        sigma=sigma,
-        omega=omega,
-        activation=activation,
-        dropout=dropout,
-        skip_threshold=skip_threshold,
-        memory_budget=memory_budget or 0,
-        negative_slope=negative_slope,
+    check_names("joint_rnnt_loss", options)
+    rest: dict[str, Any] = {name: value for name, value in options.items() if name != "reduction"}
+    batch = JointBatch(
+        encoder_out, predictor_out, weight, bias, targets, logit_lengths, target_lengths, **rest
     )
-    inputs = dispatch.joiner_inputs(encoder_out, predictor_out, weight, bias)
-    indices = targets, logit_lengths, target_lengths, windows, ranges
-    loss, report = dispatch.loss(JOINER, inputs, indices, options, return_report)
-    return (loss, Report(*report)) if return_report else loss
+    return batch.loss(options.get("reduction", _REDUCTION), return_report=return_report)  # type: ignore[call-overload,no-any-return]

@@ -6,11 +6,16 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ._layer.loss import layer_loss
+from ._joints.loss import layer_loss
 from ._losses import joint_rnnt_loss, multiblank_loss, rnnt_loss, tdt_loss
+from ._ops import script
+from ._options import JointLossOptions, MultiblankOptions, RNNTOptions, TDTOptions
 
 _REQUIRED = inspect.Parameter.empty
+# The first two belong to a batch, and the third is read from the output layer.
+_NOT_KEPT = "windows", "ranges", "adapter_dropout"
 
 
 def _option_defaults(function: Callable[..., object]) -> dict[str, Any]:
@@ -18,7 +23,7 @@ def _option_defaults(function: Callable[..., object]) -> dict[str, Any]:
     return {
         name: p.default
         for name, p in sorted(inspect.signature(function).parameters.items())
-        if (p.default is not _REQUIRED or p.kind is p.KEYWORD_ONLY) and name not in ("windows", "ranges")
+        if (p.default is not _REQUIRED or p.kind is p.KEYWORD_ONLY) and name not in _NOT_KEPT
     }
 
 
@@ -70,23 +75,19 @@ class _LogitsLoss(_Loss):
         ranges: Tensor | None = None,
     ) -> Tensor:
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return self._scripted(logits, (targets, logit_lengths, target_lengths), windows, ranges)
+            return self._scripted(logits, targets, logit_lengths, target_lengths, windows, ranges)
         else:
-            return self._eager(logits, (targets, logit_lengths, target_lengths), windows, ranges)
+            return self._eager((logits, targets, logit_lengths, target_lengths), windows, ranges)
 
-    def _eager(
-        self,
-        logits: Tensor,
-        indices: tuple[Tensor, Tensor, Tensor],
-        windows: Tensor | None,
-        ranges: Tensor | None,
-    ) -> Tensor:
-        return type(self)._function(logits, *indices, windows=windows, ranges=ranges, **self._options())
+    def _eager(self, tensors: Sequence[Tensor], windows: Tensor | None, ranges: Tensor | None) -> Tensor:
+        return type(self)._function(*tensors, windows=windows, ranges=ranges, **self._options())
 
     def _scripted(
         self,
         logits: Tensor,
-        indices: tuple[Tensor, Tensor, Tensor],
+        targets: Tensor,
+        logit_lengths: Tensor,
+        target_lengths: Tensor,
         windows: Tensor | None,
         ranges: Tensor | None,
     ) -> Tensor:
@@ -104,35 +105,13 @@ class RNNTLoss(_LogitsLoss):
         clamp: float = -1.0,
         reduction: str = "mean",
         fused_log_softmax: bool = True,
-        **options: Any,
+        **options: Unpack[RNNTOptions],
     ) -> None:
         super().__init__(
             blank=blank, clamp=clamp, reduction=reduction, fused_log_softmax=fused_log_softmax, **options
         )
 
-    def _scripted(
-        self: Any,
-        logits: Tensor,
-        indices: tuple[Tensor, Tensor, Tensor],
-        windows: Tensor | None,
-        ranges: Tensor | None,
-    ) -> Tensor:
-        return rnnt_loss(
-            logits,
-            *indices,
-            blank=self.blank,
-            clamp=float(self.clamp),
-            reduction=self.reduction,
-            fused_log_softmax=bool(self.fused_log_softmax),
-            validate=bool(self.validate),
-            zero_infinity=bool(self.zero_infinity),
-            fastemit_lambda=float(self.fastemit_lambda),
-            delay_penalty=float(self.delay_penalty),
-            rnnt_type=self.rnnt_type,
-            hat=bool(self.hat),
-            windows=windows,
-            ranges=ranges,
-        )
+    _scripted = script.loss_method(list(_defaults))
 
 
 class TDTLoss(_LogitsLoss):
@@ -140,7 +119,7 @@ class TDTLoss(_LogitsLoss):
 
     _function, _defaults = tdt_loss, _option_defaults(tdt_loss)
 
-    def __init__(self, durations: Sequence[int], **options: Any) -> None:
+    def __init__(self, durations: Sequence[int], **options: Unpack[TDTOptions]) -> None:
         super().__init__(durations=tuple(durations), **options)
 
 
@@ -149,7 +128,7 @@ class MultiblankLoss(_LogitsLoss):
 
     _function, _defaults = multiblank_loss, _option_defaults(multiblank_loss)
 
-    def __init__(self, big_blank_durations: Sequence[int], **options: Any) -> None:
+    def __init__(self, big_blank_durations: Sequence[int], **options: Unpack[MultiblankOptions]) -> None:
         super().__init__(big_blank_durations=tuple(big_blank_durations), **options)
 
 
@@ -159,14 +138,22 @@ class JointRNNTLoss(_Loss):
     Attributes:
         linear: The layer from ``hidden_size`` units to ``vocab_size`` logits, which count the blanks
             and any durations. A decoder applies it to the activation of one frame and one prediction.
-            It may be wrapped, hooked or replaced. While it is affine it is fused, and otherwise the
-            loss is :func:`tiled_rnnt_loss`.
+            It may be wrapped, hooked or replaced. While it is affine and has no hooks it is fused.
+            Otherwise one warning says why the loss is tiled, or computed from stored logits.
     """
 
     _defaults = _option_defaults(joint_rnnt_loss)
 
-    def __init__(self, hidden_size: int, vocab_size: int, bias: bool = True, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        bias: bool = True,
+        *,
+        return_report: bool = False,
+        **options: Unpack[JointLossOptions],
+    ) -> None:
+        super().__init__(return_report=return_report, **options)
         self.linear = torch.nn.Linear(hidden_size, vocab_size, bias)
 
     def forward(

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._frameworks.joint import Costs, class_name, is_wrapped, with_gradient_of
+from ._frameworks.step import with_gradient_of
+from ._joints import hooks, route
+from ._joints.loss import joint_loss
 from ._losses import rnnt_loss
 
 __all__ = ["TransducerJointLoss", "transducer_loss"]
@@ -86,18 +88,24 @@ class TransducerJointLoss(torch.nn.Module):
             raise RuntimeError(f"the joint's inputs are {shapes}, but must be (B, T, H) and (B, U+1, H)")
         frames = _absolute("input_lens", input_lens, encoder_out)
         labels = _absolute("target_lens", target_lens, targets)
-        joint, linear, inputs = self.joint, self.linear, (encoder_out, predictor_out)
-        costs = Costs(joint, targets, frames, labels, self.options | {"blank": self.blank_index})
-        if (
-            class_name(joint) == "speechbrain.Transducer_joint"
-            and joint.joint == "sum"
-            and not is_wrapped(joint)
-        ):
-            each = costs.additive(inputs, joint.nonlinearity, linear)
-        else:
-            each = costs.tiled(
-                inputs, lambda e, p: linear(joint(e, p)), [joint, linear], "is not a plain sum"
-            )
+        joint: Any = self.joint
+        linear = self.linear
+        is_known = hooks.class_name(type(joint)) == "speechbrain.Transducer_joint"
+        is_sum = is_known and hooks.runs_code_of(joint, "speechbrain.") and joint.joint == "sum"
+        form = (
+            route.additive(joint.nonlinearity, linear)
+            if is_sum
+            else f"{type(joint).__name__} is not a plain sum"
+        )
+
+        def call(encoder: Tensor, predictor: Tensor) -> Tensor:
+            shape = len(predictor), encoder.shape[1], predictor.shape[2], -1  # not every joint broadcasts
+            logits: Tensor = linear(joint(encoder.expand(shape), predictor.expand(shape)))
+            return logits
+
+        cells = route.Joint(call, [joint, linear], form)
+        options = self.options | {"blank": self.blank_index, "reduction": "none"}
+        each = joint_loss(joint, cells, encoder_out, predictor_out, targets, frames, labels, **options)
         return _reduce(each, frames, self.reduction, self.use_torchaudio)
 
 

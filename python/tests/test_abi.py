@@ -11,7 +11,6 @@ import pytest
 import torch
 from batches import ROOT, assert_same, batch, joiner, step
 from gornnt._binding import abi, native
-from gornnt._ops import script
 from gornnt._options import CHOICES
 
 STRUCTS = abi.Tensor, abi.Problem, abi.Workspace, abi.Gradients
@@ -53,7 +52,10 @@ def test_the_packed_formats_are_the_structs():
 
 
 def test_torchscripts_function_has_every_argument():
-    ours, scripted = (inspect.signature(f).parameters.values() for f in (gornnt.rnnt_loss, script.rnnt_loss))
+    ours, scripted = (
+        inspect.signature(f).parameters.values()
+        for f in (gornnt.rnnt_loss, gornnt.rnnt_loss.__prepare_scriptable__())
+    )
     assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in scripted]
 
 

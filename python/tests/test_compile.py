@@ -8,6 +8,7 @@ import torch
 from batches import assert_same, batch, joiner, step
 from gornnt._binding import native, steps
 from gornnt._binding.forms import JOINER, LOGITS
+from gornnt._ops import operators
 from gornnt._options import Options
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -32,6 +33,8 @@ def _fresh_compiler():
         ("joint_loss", joiner, Options(big_blank_durations=[2])),
         ("joint_loss_and_report", joiner, Options(activation="relu")),
         ("joint_align", joiner, Options()),
+        ("joint_align_labels", joiner, Options()),
+        ("align_labels", batch, Options()),
         ("joint_posteriors", joiner, Options()),
         ("align", batch, Options()),
         ("posteriors", batch, Options(hat=True)),
@@ -41,7 +44,7 @@ def test_opcheck(device, name, make, options):
     *inputs, targets, frames, labels = make(device)
     if "loss" not in name:
         inputs = [t.detach() for t in inputs]
-    arguments = inputs, targets, frames, labels, None, None, *options
+    arguments = inputs, *operators.pack((targets, frames, labels, None, None), None, options)
     results = torch.library.opcheck(getattr(torch.ops.gornnt, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -124,6 +124,90 @@ def test_random_numbers_are_the_same_in_backward(device):
     assert loss(*inputs) != loss(*inputs, seed=2)
 
 
+def in_a_loop(joiner, arguments):
+    loss = 0
+    for head in (joiner, Concatenating().to(arguments[0])):
+        loss += tiled_rnnt_loss(lambda e, p: head(e, p), *arguments)  # noqa: B023
+    return loss
+
+
+def with_an_adapter_switched(joiner, arguments):
+    """Both adapters start from zero, so the logits are the same and only the gradient is not."""
+    adapters = [nn.Sequential(nn.Linear(6, 2), nn.Linear(2, 12, False)).to(arguments[0]) for _ in range(2)]
+    for adapter in adapters:
+        nn.init.zeros_(adapter[1].weight)
+    loss = tiled_rnnt_loss(lambda e, p: joiner(e, p) + adapters[0](e), *arguments)
+    adapters.reverse()
+    return loss
+
+
+def under_functional_call(joiner, arguments):
+    class Step(nn.Sequential):
+        def forward(self):
+            return tiled_rnnt_loss(self[0], *arguments)
+
+    step = Step(joiner)
+    return torch.func.functional_call(step, {name: 1.5 * p for name, p in step.named_parameters()}, ())
+
+
+def with_an_update(joiner, arguments):
+    loss = tiled_rnnt_loss(joiner, *arguments)
+    joiner.layers[0].weight.data += 0.01
+    return loss
+
+
+def with_one_frame_changed(joiner, arguments):
+    scale, frame = [1.0], arguments[0][2, 3].detach()
+    loss = tiled_rnnt_loss(lambda e, p: joiner(torch.where(e == frame, scale[0] * e, e), p), *arguments)
+    scale[0] = 2.0
+    return loss
+
+
+@pytest.mark.parametrize(
+    "change",
+    [in_a_loop, with_an_adapter_switched, under_functional_call, with_an_update, with_one_frame_changed],
+)
+def test_a_joiner_that_has_changed_by_backward_is_refused(device, change):
+    loss = change(*problem(device, torch.float32))
+    with pytest.raises(RuntimeError, match="the joiner has changed since forward.*lambda.*adapter"):
+        loss.backward()
+
+
+def test_a_joiner_that_does_not_repeat_itself_is_refused(device):
+    joiner, arguments = problem(device, torch.float32)
+    generator = torch.Generator(device).manual_seed(0)
+
+    def noisy(e, p):
+        return joiner(e * (torch.rand(e.shape, generator=generator, device=device) > 0.1), p)
+
+    with pytest.raises(RuntimeError, match="other logits when it is called again.*a Generator of its own"):
+        tiled_rnnt_loss(noisy, *arguments)
+    with torch.no_grad():  # where no gradient is wanted, any mask will do
+        assert tiled_rnnt_loss(noisy, *arguments).isfinite()
+    nn.utils.spectral_norm(joiner.layers[0])
+    with pytest.raises(RuntimeError, match="It changes Linear.weight_u at each call"):
+        tiled_rnnt_loss(joiner, *arguments)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_joiner_that_mixes_rows_is_refused(device, dropout):
+    joiner, arguments = problem(device, torch.float32, dropout=dropout)
+    joiner.layers[1] = nn.BatchNorm1d(16).to(device)
+    with pytest.raises(RuntimeError, match="mixes rows, as batch norm does in training"):
+        tiled_rnnt_loss(joiner, *arguments)
+    joiner.eval()
+    torch.testing.assert_close(*(results(f, joiner, arguments) for f in (tiled_rnnt_loss, stored_loss)))
+
+
+def test_a_batch_of_millions_of_padded_cells():
+    joiner, arguments = problem(dtype=torch.float32, frames=(2,) * 128, labels=(1,) * 128)
+    padded = [nn.functional.pad(t, (0, 0, 0, n - 2)) for t, n in zip(arguments, (400, 101), strict=False)]
+    with torch.no_grad():
+        torch.testing.assert_close(
+            tiled_rnnt_loss(joiner, *padded, *arguments[2:]), stored_loss(joiner, *arguments)
+        )
+
+
 def test_a_closure_and_its_hooks_get_the_gradient_once():
     joiner, arguments = problem()
     context = torch.randn(12, dtype=torch.float64, requires_grad=True)

@@ -99,7 +99,7 @@ WORKSPACE_FORMAT = struct.Struct("PNPN")
 
 def _field_values(o: Options) -> dict[str, Any]:
     """The options as Problem's fields. Most have the same name and value in both."""
-    values = o._asdict()
+    values: dict[str, Any] = o._asdict()
     if o.activation == "leaky_relu" and o.negative_slope == 0:
         values["activation"] = "relu"  # in C a slope of 0 stands for the default
     for name, choices in CHOICES.items():

@@ -4,7 +4,7 @@ Throughout the package, `inputs` is a form's floating-point tensors, and `indice
 INDEX_NAMES. Windows and ranges may be None, and scores have no targets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,22 @@ LOGITS = Form(("logits",), (4,))
 JOINER = Form(("encoder_out", "predictor_out", "weight", "bias"), (3, 3, 2, 1), is_joiner=True)
 SCORES = Form(("blank_scores", "label_scores"), (3, 3), is_scores=True)
 FORMS = LOGITS, JOINER, SCORES
+
+
+def indices_of(
+    targets: Tensor | None, logit_lengths: Tensor, target_lengths: Tensor, options: Mapping[str, Any]
+) -> Indices:
+    return targets, logit_lengths, target_lengths, options.get("windows"), options.get("ranges")
+
+
+def for_each_transcript(t: Tensor, predictor_out: Tensor) -> Tensor:
+    """Repeats an encoder's output or its length, if one serves all the transcripts. It refuses nothing."""
+    try:
+        if t.shape[0] == 1 and predictor_out.shape[0] > 1:
+            return t.expand(predictor_out.shape[0], *t.shape[1:])
+    except (AttributeError, IndexError, RuntimeError):  # not a dense tensor with a batch dimension
+        pass
+    return t
 
 
 def cell_shape(form: Form, inputs: Sequence[Tensor], indices: Indices) -> tuple[int, ...]:

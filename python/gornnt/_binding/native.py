@@ -30,6 +30,7 @@ _INPUT_OFFSETS = {form: _offsets(abi.Problem, form.names) for form in FORMS}
 _GRADIENT_OFFSETS = {form: _offsets(abi.Gradients, form.names) for form in FORMS}
 _INDEX_OFFSETS = _offsets(abi.Problem, INDEX_NAMES)
 _REPORT_OFFSETS = _offsets(abi.Problem, ("report_cells", "report_computed", "report_error_bound"))
+_LABEL_OFFSETS = _offsets(abi.Problem, ("label_durations", "label_log_probs"))
 _NO_GRADIENTS = bytes(abi.Gradients(size=ctypes.sizeof(abi.Gradients)))
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
 _PACK_TENSOR = [tensor_format.pack_into for tensor_format in abi.TENSOR_FORMATS]
@@ -174,6 +175,9 @@ class Problem:
 
     def set_report(self, report: Sequence[Tensor]) -> None:
         _set_tensors(self.struct, _REPORT_OFFSETS, report)
+
+    def set_label_outputs(self, outputs: Sequence[Tensor]) -> None:
+        _set_tensors(self.struct, _LABEL_OFFSETS, outputs)
 
     def for_backward(self, inputs: Sequence[Tensor]) -> abi.Problem:
         """Forward's struct, or a copy if the stream is another or the inputs may have moved."""

@@ -33,8 +33,17 @@ def empty_gradient(t: Tensor) -> Tensor:
     return torch.empty_like(t, memory_format=torch.contiguous_format)
 
 
-def empty_alignment(inputs: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
-    return inputs[0].new_empty(targets.shape, dtype=torch.int32), empty_costs(inputs, targets.shape[:1])
+def empty_alignment(form: Form, inputs: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, ...]:
+    """The frames, the scores, the labels' durations and log-probabilities, and a joiner's report."""
+    frames = inputs[0].new_empty(targets.shape, dtype=torch.int32)
+    scores, log_probs = empty_costs(inputs, targets.shape[:1]), empty_costs(inputs, targets.shape)
+    return (
+        frames,
+        scores,
+        torch.empty_like(frames),
+        log_probs,
+        *(empty_report(inputs) if form.is_joiner else ()),
+    )
 
 
 def empty_posteriors(form: Form, inputs: Sequence[Tensor], indices: Indices) -> tuple[Tensor, Tensor]:
@@ -121,10 +130,13 @@ def backward_into(
         gemm.check(struct)
 
 
-def align(problem: Problem, inputs: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
+def align(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     inputs = readable(problem.form, inputs)
-    memory, outputs = _new_workspace(problem, inputs), empty_alignment(inputs, targets)
-    native.call("rnnt_align", problem.struct, native.workspace(*memory), *map(native.tensor, outputs))
+    memory = _new_workspace(problem, inputs)
+    outputs = empty_alignment(problem.form, inputs, problem.indices[TARGETS])
+    problem.set_label_outputs(outputs[2:4])
+    problem.set_report(outputs[4:])
+    native.call("rnnt_align", problem.struct, native.workspace(*memory), *map(native.tensor, outputs[:2]))
     if problem.form.is_joiner:
         gemm.check(problem.struct)
     return outputs

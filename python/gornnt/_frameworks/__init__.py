@@ -1,5 +1,6 @@
-"""What :func:`gornnt.patch` knows of each framework.
+"""What :func:`gornnt.patch` and :func:`gornnt.joint_batch` know of each framework.
 
-The framework's own training step still runs. While it does, its joint module is replaced by one that only
-notes its inputs, and its loss by one that computes from those. None of these files imports a framework.
+The framework's own training step always runs, with two replacements. Its joint returns deferred logits, which
+become real if anything uses them. And the innermost function of its loss computes from those without making
+them real. Importing these files imports no framework.
 """

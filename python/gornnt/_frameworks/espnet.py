@@ -1,110 +1,112 @@
 """ESPnet's two transducers: the ASR task's model with a joint network, and the transducer task's."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .joint import Costs, class_name, is_wrapped
-from .support import (
-    DeferredLogits,
-    Framework,
-    Inputs,
-    Settings,
-    StandIn,
-    check_formula,
-    defined_in,
-    inputs_of,
-    shadowed,
-    unsupported,
-)
+from .._joints import hooks, route
+from .._modules import RNNTLoss
+from .._ops.dispatch import outside_compiler
+from .._options import JointOptions, names
+from .replace import StandIn, Uncompiled, shadowed
+from .step import KnownLoss, Settings, Step
+from .support import Framework, broadcasting_joint, has_formula, unsupported
 
 _PACKAGE = "espnet2."
+_SIDES = "enc_out", "dec_out"
+
+_LOSSES = {
+    "warprnnt_pytorch.RNNTLoss": KnownLoss(("blank", "fastemit_lambda")),
+    "gornnt.RNNTLoss": KnownLoss(tuple(name for name in names(JointOptions) if name in RNNTLoss._defaults)),
+    "espnet2.RNNTLossNumba": KnownLoss(("blank", "fastemit_lambda", "clamp"), scales_with_fastemit=True),
+    "espnet2.MultiblankRNNTLossNumba": KnownLoss(
+        ("blank", "big_blank_durations", "sigma", "fastemit_lambda", "clamp"), scales_with_fastemit=True
+    ),
+}
 
 
-def _check_joint(model: Any) -> None:
-    joint = getattr(model, "joint_network", None)
-    if joint is None:
+def _check(model: Any) -> None:
+    if getattr(model, "joint_network", None) is None:
         raise unsupported(f"This {type(model).__name__} has no joint network, so it is not a transducer")
-    if defined_in(joint, "forward", _PACKAGE):
-        check_formula(
-            joint,
-            {
-                "lin_enc": torch.cos,
-                "lin_dec": torch.atan,
-                "joint_activation": torch.sin,
-                "lin_out": torch.exp,
-            },
-            lambda e, p: type(joint).forward(joint, e[:, :, None], p[:, None]),
-            lambda e, p: (e.cos() + p.atan()).sin().exp(),
-        )
-
-
-def _defer(encoder_out: Tensor, decoder_out: Tensor) -> DeferredLogits:
-    return DeferredLogits(encoder_out[:, :, 0], decoder_out[:, 0])
-
-
-def _loss(model: Any, options: dict[str, Any], logits: object, *indices: Tensor) -> Tensor:
-    """The mean cost, as warp-transducer gives it: FastEmit leaves it unchanged."""
-    joint = model.joint_network
-    targets, logit_lengths, target_lengths = indices
-    costs = Costs(joint, targets, logit_lengths, target_lengths, options)
-
-    def from_parts(inputs: Inputs) -> Tensor:
-        activation = joint.joint_activation
-        if class_name(activation) == "espnet2.Swish" and not is_wrapped(activation):
-            activation = activation.swish  # torch's SiLU, unless its beta is above 1
-        return costs.additive((joint.lin_enc(inputs[0]), joint.lin_dec(inputs[1])), activation, joint.lin_out)
-
-    known = from_parts if defined_in(joint, "forward", _PACKAGE) else None
-    return costs.of_joint(inputs_of(logits), lambda forward, e, p: forward(e, p), known).mean()
-
-
-def _asr_options(model: Any) -> dict[str, Any]:
-    criterion = model.criterion_transducer
-    name = type(criterion).__name__
-    if name not in ("RNNTLoss", "MultiblankRNNTLossNumba") or getattr(criterion, "reduction", None) != "mean":
-        raise unsupported(f"The model's criterion_transducer, {name}, is not the mean of a known loss")
-    if is_wrapped(criterion):
-        raise unsupported("The model's criterion_transducer has hooks, which would not run")
-    names = "blank", "fastemit_lambda", "clamp", "big_blank_durations", "sigma"
-    return {"blank": model.blank_id} | {n: getattr(criterion, n) for n in names if hasattr(criterion, n)}
-
-
-def _check_asr(model: Any) -> None:
-    _check_joint(model)
-    _asr_options(model)
-
-
-def _asr_loss(model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
-    loss = functools.partial(_loss, model, settings.options | _asr_options(model))
-    with shadowed(model, joint_network=StandIn(model, "joint_network", _defer), criterion_transducer=loss):
-        return stock(*args, **kwargs)
-
-
-def _check_transducer(model: Any) -> None:
-    _check_joint(model)
     if getattr(model, "use_k2_pruned_loss", False):
         raise unsupported("k2's pruned loss is another objective: set use_k2_pruned_loss to false")
-    if missing := [name for name in ("_calc_transducer_loss", "fastemit_lambda") if not hasattr(model, name)]:
-        raise unsupported(f"In this release {type(model).__name__} has no {missing[0]}")
 
 
-def _transducer_forward(
-    model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any
-) -> Any:
-    options = settings.options | {"blank": 0, "fastemit_lambda": model.fastemit_lambda}
+def _split_known(joint: Any, encoder: Tensor, predictor: Tensor) -> tuple[Tensor, Tensor, route.Joint] | None:
+    if not hooks.runs_code_of(joint, _PACKAGE) or not has_formula(
+        joint,
+        {"lin_enc": torch.cos, "lin_dec": torch.atan, "joint_activation": torch.sin, "lin_out": torch.exp},
+        lambda e, p: type(joint).forward(joint, e[:, :, None], p[:, None]),
+        lambda e, p: (e.cos() + p.atan()).sin().exp(),
+    ):
+        return None
+    activation, layer = joint.joint_activation, joint.lin_out
+    is_swish = hooks.class_name(type(activation)) == "espnet2.Swish" and hooks.runs_code_of(
+        activation, _PACKAGE
+    )
+    # Swish holds torch's SiLU, unless its beta is above 1.
+    form = route.additive(activation.swish if is_swish else activation, layer)
+    parts = [part for part in (activation, layer) if isinstance(part, torch.nn.Module)]
+    cells = route.Joint(lambda e, p: layer(activation(e + p)), parts, form)
+    return joint.lin_enc(encoder)[:, :, 0], joint.lin_dec(predictor)[:, 0], cells
 
-    def loss(encoder_out: Tensor, logits: object, *indices: Tensor) -> Tensor:
-        return _loss(model, options, logits, *indices)
 
-    with shadowed(model, joint_network=StandIn(model, "joint_network", _defer), _calc_transducer_loss=loss):
+@contextlib.contextmanager
+def _in_step(model: Any, settings: Settings) -> Iterator[None]:
+    step, criterion = Step(settings), model.criterion_transducer
+    with contextlib.ExitStack() as stack:
+        if criterion is None:  # the transducer task's model would import warp-transducer at its first step
+            criterion = RNNTLoss(blank=0, fastemit_lambda=model.fastemit_lambda)
+            stack.enter_context(shadowed(model, criterion_transducer=criterion))
+        if not stack.enter_context(step.computing([criterion], _LOSSES)):
+            step.suspect = f"the model's criterion_transducer, {type(criterion).__name__}, is not a known one"
+        joint = model._modules["joint_network"]
+        deferring = broadcasting_joint(step, joint, _PACKAGE, _SIDES, _SIDES, _split_known)
+
+        @outside_compiler
+        def call_joint(*args: Any, **kwargs: Any) -> Any:
+            if (
+                not model.training
+            ):  # the search for the error rate, which comes next, keeps the joint that it finds
+                vars(model).pop("joint_network", None)
+            return deferring(*args, **kwargs)
+
+        stack.enter_context(shadowed(model, joint_network=StandIn(joint, call_joint)))
+        yield
+    step.check_options_were_used()
+
+
+def _step(model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
+    with Uncompiled(_in_step(model, settings)):
         return stock(*args, **kwargs)
 
 
-ASR = Framework(_PACKAGE, ("ESPnetASRModel",), _check_asr, {"_calc_transducer_loss": _asr_loss})
-TRANSDUCER = Framework(
-    _PACKAGE, ("ESPnetASRTransducerModel",), _check_transducer, {"forward": _transducer_forward}
-)
+def _run_batch(
+    holder: Any,
+    model: Any,
+    settings: Settings,
+    /,
+    speech: Tensor,
+    speech_lengths: Tensor,
+    text: Tensor,
+    text_lengths: Tensor,
+    **kwargs: Any,
+) -> None:
+    replaced: dict[str, Any] = {"error_calculator_trans": None, "report_cer": False, "report_wer": False}
+    if len(speech) == 1 < len(text):  # the model wants a recording for each transcript, but one pass will do
+        encode, count = model.encode, len(text)
+
+        def repeated(t: Any) -> Any:
+            return t.expand(count, *t.shape[1:]) if isinstance(t, Tensor) else repeated(t[0])
+
+        replaced["encode"] = lambda *_: tuple(map(repeated, encode(speech[:1], speech_lengths[:1])))
+        speech, speech_lengths = repeated(speech), repeated(speech_lengths)
+    with shadowed(model, **replaced):
+        holder(speech, speech_lengths, text, text_lengths, **kwargs)
+
+
+ASR = Framework(_PACKAGE, ("ESPnetASRModel",), _check, {"_calc_transducer_loss": _step}, _run_batch)
+TRANSDUCER = Framework(_PACKAGE, ("ESPnetASRTransducerModel",), _check, {"forward": _step}, _run_batch)

@@ -1,230 +1,165 @@
 """NeMo's transducers. Each step looks up the joint and the loss, since change_vocabulary() replaces both."""
 
+import contextlib
 import functools
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .joint import Costs, activation_options, class_name, is_wrapped, with_gradient_of, within
-from .support import (
-    DeferredLogits,
-    Framework,
-    Inputs,
-    Settings,
-    StandIn,
-    check_formula,
-    defined_in,
-    inputs_of,
-    shadowed,
-    unsupported,
-)
+from .._joints import hooks
+from .._ops.dispatch import outside_compiler
+from . import nemo_joint
+from .nemo_joint import PACKAGE
+from .replace import StandIn, Uncompiled, method_of_base, shadowed
+from .step import KnownLoss, Settings, Step, per_label
+from .support import Framework, check_tdt_width, unsupported
 
-_PACKAGE = "nemo."
 
-# Each loss, and those of its attributes that are our options of the same name.
+def _numba(*options: str) -> KnownLoss:
+    return KnownLoss((*options, "fastemit_lambda", "clamp"), scales_with_fastemit=True)
+
+
+def _pytorch(*options: str) -> KnownLoss:
+    return KnownLoss(options, mean_is_over_batch=False)
+
+
 _LOSSES = {
-    "nemo.RNNTLossNumba": ("blank", "fastemit_lambda", "clamp"),
-    "nemo.RNNTLossPytorch": ("blank",),
-    "nemo.GraphRnntLoss": ("blank",),
-    "warprnnt_pytorch.RNNTLoss": ("blank",),
-    "nemo.MultiblankRNNTLossNumba": ("blank", "big_blank_durations", "sigma", "fastemit_lambda", "clamp"),
-    "nemo.MultiblankRNNTLossPytorch": ("blank", "big_blank_durations", "sigma"),
+    "nemo.RNNTLossNumba": _numba("blank"),
+    "nemo.RNNTLossPytorch": _pytorch("blank"),
+    "nemo.GraphRnntLoss": _pytorch("blank"),
+    "warprnnt_pytorch.RNNTLoss": KnownLoss(("blank",)),
+    "nemo.MultiblankRNNTLossNumba": _numba("blank", "big_blank_durations", "sigma"),
+    "nemo.MultiblankRNNTLossPytorch": _pytorch("blank", "big_blank_durations", "sigma"),
     # TDT's blank is the last token, as in decoding. After change_vocabulary() the loss's own is a duration.
-    "nemo.TDTLossNumba": ("durations", "sigma", "omega", "fastemit_lambda", "clamp"),
-    "nemo.TDTLossPytorch": ("durations", "sigma"),
+    "nemo.TDTLossNumba": _numba("durations", "sigma", "omega"),
+    "nemo.TDTLossPytorch": _pytorch("durations", "sigma"),
 }
 
 
-class _OutputLayer(Module):
-    """Heads side by side, divided by a temperature."""
-
-    heads: torch.nn.ModuleList
-    temperature: float
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return torch.cat([head(hidden) for head in self.heads], -1) / self.temperature
-
-
-# One for each joint, since a layer that cannot be fused is reported once for each object.
-_output_layers: weakref.WeakKeyDictionary[Module, _OutputLayer] = weakref.WeakKeyDictionary()
-
-
-def _output_layer(joint: Module, heads: list[Module], temperature: float) -> Module:
-    layer = _output_layers.setdefault(joint, _OutputLayer())
-    layer.heads, layer.temperature = torch.nn.ModuleList(heads), temperature
-    return layer
-
-
-def _loss_options(loss: Any) -> dict[str, Any]:
-    inner = getattr(loss, "_loss", loss)
-    names = _LOSSES.get(class_name(inner))
-    if names is None or not defined_in(loss, "forward", _PACKAGE) or not hasattr(loss, "reduce"):
-        raise unsupported(
-            f"The model's loss, {type(loss).__name__} of {type(inner).__name__}, is not a known one"
-        )
-    if is_wrapped(loss) or is_wrapped(inner):
-        raise unsupported("The model's loss has hooks, which would not run")
-    if missing := [name for name in names if not hasattr(inner, name)]:
-        raise unsupported(f"In this release {type(inner).__name__} has no {missing[0]}")
-    return {name: getattr(inner, name) for name in names}
-
-
-def _is_hat(joint: Any) -> bool:
-    return hasattr(joint, "blank_pred")
-
-
-def _check_joint(joint: Any) -> None:
-    """Refuses the joints whose logits are not a function of one cell alone."""
-    name = type(joint).__name__
-    if not defined_in(joint, "joint", _PACKAGE) or type(joint).forward.__qualname__ != "RNNTJoint.forward":
-        raise unsupported(f"{name} has a forward of its own")
-    if is_wrapped(joint):
-        raise unsupported(f"{name} has hooks, which may need its logits. Those on its layers are honoured")
-    for adapter in joint.get_enabled_adapters():
-        strategy = joint.adapter_layer[adapter].adapter_strategy
-        for option in "stochastic_depth", "l2_lambda":
-            if getattr(strategy, option, 0):
-                raise unsupported(
-                    f"The joint's adapter {adapter!r} has {option}, which acts on a whole batch"
-                )
-
-
 def _check(model: Any) -> None:
-    joint = model.joint
-    _loss_options(model.loss)
-    _check_joint(joint)
-    if not defined_in(joint, "joint_after_projection", _PACKAGE):
-        return
-    parts: dict[str, Any] = {
-        "enc": torch.cos,
-        "pred": torch.atan,
-        "joint_net": torch.sin,
-        "is_adapter_available": lambda: False,
-    }
-    parts |= {"training": False, "log_softmax": True, "temperature": 2.0, "_fuse_loss_wer": False}
-    # Children that take no part in the formula.
-    parts |= {name: None for name in ("_loss", "_wer", "adapter_layer") if hasattr(joint, name)}
-    if _is_hat(joint):
-        parts |= {"blank_pred": lambda x: -x[..., :1].exp(), "_return_hat_ilm": False}
-
-    def run(encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
-        logits: Tensor = joint.forward(encoder_outputs=encoder_out.mT, decoder_outputs=predictor_out.mT)
-        return logits
-
-    def formula(encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
-        x = encoder_out.cos() + predictor_out.atan()
-        if not _is_hat(joint):
-            return (x.sin() / 2).log_softmax(-1)
-        blank = -x[..., :1].exp()
-        return torch.cat([x.sin().log_softmax(-1) + (1 - blank.exp()).log(), blank], -1)
-
-    check_formula(joint, parts, run, formula)
+    if missing := [name for name in ("joint", "loss") if not hasattr(model, name)]:
+        raise unsupported(f"In this release {type(model).__name__} has no {missing[0]}")
 
 
-def _head(net: Any, *, ends_with: str | None = None) -> tuple[dict[str, Any], Module] | None:
-    """The options and the layer of a Sequential of an activation, maybe a dropout, and a layer."""
-    if class_name(net) != "torch.Sequential" or is_wrapped(net):
-        return None
-    layers = list(net)
-    if ends_with and (class_name(last := layers.pop()) != ends_with or is_wrapped(last)):
-        return None
-    dropout = 0.0
-    if len(layers) == 3 and class_name(layers[1]) == "torch.Dropout" and not is_wrapped(layers[1]):
-        module = layers.pop(1)
-        dropout = module.p if module.training else 0.0
-    options = activation_options(layers[0]) if len(layers) == 2 else None
-    return (options | {"dropout": dropout}, layers[1]) if options else None
+def _check_width(joint: Any, logits: Tensor, options: dict[str, Any]) -> None:
+    if "durations" in options and hasattr(joint, "_vocab_size"):
+        check_tdt_width(logits.shape[-1], joint._vocab_size + 1, options["durations"])
 
 
-def _fused_form(joint: Any, on_gpu: bool, clamps: bool) -> tuple[dict[str, Any], Module] | str:
-    """The fused joiner's options and output layer, or why it has none."""
-    if not defined_in(joint, "joint_after_projection", _PACKAGE):
-        return "has a joint_after_projection of its own"
-    if joint.get_enabled_adapters():
-        return "has adapters"
-    head = _head(joint.joint_net)
-    if head is None:
-        return "has a joint_net that is not a plain activation, dropout and layer"
-    options, layer = head
-    normalises = _is_hat(joint) or (not on_gpu if joint.log_softmax is None else joint.log_softmax)
-    if normalises and clamps:
-        return "applies a log-softmax, whose gradient the loss clamps"
-    if _is_hat(joint):
-        blank = _head(joint.blank_pred, ends_with="torch.LogSigmoid")
-        if blank is None or blank[0] != options or options["dropout"]:
-            return "has a blank head with its own activation (tanh) or dropout mask"
-        return options | {"hat": True}, _output_layer(joint, [layer, blank[1]], 1.0)
-    # NeMo applies the temperature only where the joint normalises.
-    if normalises and joint.temperature != 1:
-        layer = _output_layer(joint, [layer], joint.temperature)
-    return options, layer
+def _reduce(loss: Any, stock: Callable[..., Tensor], losses: Any, target_lengths: Any) -> Tensor:
+    if loss.reduction not in ("mean", "mean_volume"):
+        return stock(losses, target_lengths)
+    if isinstance(losses, list):  # the sub-batches of fuse_loss_wer
+        losses, target_lengths = torch.cat(losses), torch.cat(target_lengths)
+    return per_label(losses, target_lengths, loss.reduction)
 
 
-def _joint_costs(joint: Any, costs: Costs, inputs: Inputs) -> Tensor:
-    encoder_out, predictor_out = joint.project_encoder(inputs[0]), joint.project_prednet(inputs[1])
-    if joint.training and not _is_hat(joint) and joint.masking_prob > 0:
-        kept = torch.rand(*predictor_out.shape[:2], 1) > joint.masking_prob
-        predictor_out = predictor_out * kept.to(predictor_out.device)
-
-    form = _fused_form(joint, encoder_out.is_cuda, costs.options.get("clamp", 0) > 0)
-    if not isinstance(form, str):
-        options, layer = form
-        return costs.fused((encoder_out, predictor_out), layer, **options)
-
-    def joiner(encoder_cells: Tensor, predictor_cells: Tensor) -> Tensor:
-        # The mask, one for each column, has been applied.
-        with shadowed(joint, masking_prob=0.0, preserve_memory=False):
-            logits: Tensor = joint.joint_after_projection(encoder_cells[:, 0], predictor_cells[:, 0])
-        return logits
-
-    return costs.tiled((encoder_out, predictor_out), joiner, joint.children(), form)
+def _wrapper_base(module: Module) -> type | None:
+    """NeMo's RNNTLoss, which trims the logits, calls the loss that was chosen, and reduces the costs."""
+    for base in type(module).__mro__:
+        if hooks.class_name(base) == "nemo.RNNTLoss" and hooks.is_from(
+            getattr(base, "reduce", None), PACKAGE
+        ):
+            return base
+    return None
 
 
-def _loss(
-    joint: Any,
-    loss: Any,
-    settings: Settings,
-    log_probs: object,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-) -> Tensor:
-    _check_joint(joint)
-    options = _loss_options(loss)
-    costs = Costs(joint, targets, input_lengths, target_lengths, settings.options | options)
-    each = within(joint, functools.partial(_joint_costs, joint, costs), inputs_of(log_probs))
-    if fastemit_lambda := options.get("fastemit_lambda"):
-        each = with_gradient_of(each * (1 + fastemit_lambda), each)
-    reduced: Tensor = loss.reduce(each, target_lengths)
-    return reduced
+def _logits(step: Step, joint: Any, encoder_outputs: Tensor, decoder_outputs: Tensor) -> Any:
+    split = functools.partial(nemo_joint.split, joint)
+    return step.logits(joint, split, encoder_outputs=encoder_outputs, decoder_outputs=decoder_outputs)
 
 
-def _joint(joint: Any, settings: Settings, **inputs: Any) -> Any:
+def _sub_batches_matter(joint: Module) -> bool:
+    """Whether anything could tell fuse_loss_wer's sub-batches from one batch: a user's code, or a buffer."""
+    modules = [m for name, m in joint.named_modules() if not name.startswith("_wer")]
+    is_known = all(hooks.is_known(m, PACKAGE, "warprnnt") and not m._buffers for m in modules)
+    is_known &= hooks.has_method_from(joint, "joint_after_projection", PACKAGE)
+    return not is_known or hooks.users_hook(modules) is not None
+
+
+def _loss_in_joint(step: Step, joint: Any, size: int, inputs: dict[str, Any]) -> Any:
+    """The loss of fuse_loss_wer, on sub-batches of this size that are trimmed to their own lengths."""
+    names = "encoder_outputs", "decoder_outputs", "encoder_lengths", "transcripts", "transcript_lengths"
+    costs, counts = [], []
+    for encoded, decoded, frames, targets, lengths in zip(
+        *(inputs[n].split(size) for n in names), strict=True
+    ):
+        longest = int(lengths.max())
+        logits = _logits(step, joint, encoded[..., : int(frames.max())], decoded[..., : longest + 1])
+        with shadowed(joint.loss, reduction=None):
+            indices = {"targets": targets[:, :longest], "input_lengths": frames, "target_lengths": lengths}
+            costs.append(joint.loss(log_probs=logits, **indices))
+        counts.append(lengths)
+    return joint.loss.reduce(costs, counts)
+
+
+@outside_compiler
+def _call_joint(step: Step, joint: Any, in_sub_batches: bool, /, *args: Any, **inputs: Any) -> Any:
     """Stands in for the joint's forward, which with fuse_loss_wer returns the loss and the error rate."""
-    if inputs["decoder_outputs"] is None:
-        return joint(**inputs)
-    logits = DeferredLogits(inputs["encoder_outputs"].mT, inputs["decoder_outputs"].mT)
+    if args or inputs.get("decoder_outputs") is None:
+        return joint(*args, **inputs)
+    if reason := nemo_joint.obstacle(joint) or step.obstacle(joint):
+        return step.own_code(joint, reason, **inputs)
     if not joint.fuse_loss_wer:
-        return logits
-    # NeMo's sub-batches only save memory, so the loss takes the batch whole. Decoding keeps them.
-    indices = inputs["transcripts"], inputs["encoder_lengths"], inputs["transcript_lengths"]
-    loss = _loss(joint, joint.loss, settings, logits, *indices)
+        return _logits(step, joint, inputs["encoder_outputs"], inputs["decoder_outputs"])
+    # The sub-batches are there to save memory, which deferred logits do not need. Decoding keeps them.
+    size = joint.fused_batch_size if in_sub_batches else len(inputs["transcripts"])
+    loss = _loss_in_joint(step, joint, size, inputs)
     if not inputs.get("compute_wer"):
         return loss, None, None, None
     return loss, *joint(**inputs | {"decoder_outputs": None})[1:]
 
 
+@contextlib.contextmanager
+def _in_step(model: Any, settings: Settings) -> Iterator[Step]:
+    step, joint = Step(settings), model._modules["joint"]
+    losses = [loss for loss in (model.loss, getattr(joint, "_loss", None)) if isinstance(loss, Module)]
+    call_joint = functools.partial(_call_joint, step, joint, _sub_batches_matter(joint))
+    # SampledRNNTJoint renumbers the tokens, and may give a label the blank's number, which only NeMo accepts.
+    known = {} if hasattr(joint, "n_samples") else _LOSSES
+    with contextlib.ExitStack() as stack:
+        if not stack.enter_context(step.computing(losses, known, functools.partial(_check_width, joint))):
+            name = type(getattr(model.loss, "_loss", model.loss)).__name__
+            step.suspect = f"the model's loss, {name}, is not a known one"
+        for module in dict.fromkeys(m for loss in losses for m in loss.modules()):
+            if base := _wrapper_base(module):
+                stack.enter_context(
+                    method_of_base(module, base, "reduce", functools.partial(_reduce, module))
+                )
+        stack.enter_context(shadowed(model, joint=StandIn(joint, call_joint)))
+        yield step
+    step.check_options_were_used()
+
+
 def _step(model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
-    joint = StandIn(model, "joint", functools.partial(_joint, model.joint, settings))
-    loss = StandIn(model, "loss", functools.partial(_loss, model.joint, model.loss, settings))
-    with shadowed(model, joint=joint, loss=loss):
+    with Uncompiled(_in_step(model, settings)):
         return stock(*args, **kwargs)
 
 
+def _run_batch(
+    holder: Any,
+    model: Any,
+    settings: Settings,
+    /,
+    input_signal: Tensor,
+    input_signal_length: Tensor,
+    targets: Tensor,
+    target_lengths: Tensor,
+    **kwargs: Any,
+) -> None:
+    encoded, frames = holder(input_signal=input_signal, input_signal_length=input_signal_length, **kwargs)
+    decoded = model.decoder(targets=targets, target_length=target_lengths)[0]
+    joint = model.joint
+    with _in_step(model, settings) as step:
+        if reason := nemo_joint.obstacle(joint):
+            step.own_code(joint, reason)
+        logits = _logits(step, joint, encoded, decoded)
+        model.loss(log_probs=logits, targets=targets, input_lengths=frames, target_lengths=target_lengths)
+
+
 FRAMEWORK = Framework(
-    _PACKAGE, ("EncDecRNNTModel",), _check, {"training_step": _step, "validation_pass": _step}
+    PACKAGE, ("EncDecRNNTModel",), _check, {"training_step": _step, "validation_pass": _step}, _run_batch
 )

@@ -1,14 +1,18 @@
-"""What a framework's adapter is, and how it steps into the framework's code."""
+"""What a framework's adapter is, and what the adapters share."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-_SUPPORTED = """gornnt.patch supports
+from .._joints import hooks, route
+from .._ops.dispatch import outside_compiler
+from .replace import StandIn, shadowed
+from .step import Step
+
+_SUPPORTED = """gornnt.patch and gornnt.joint_batch support
   transformers 5.17: ParakeetForTDT, ParakeetForRNNT, NemotronAsrStreamingForRNNT, Nemotron3_5AsrForRNNT
   NeMo 3.0: EncDecRNNTModel and its subclasses (RNN-T, TDT, multi-blank, HAT, hybrid CTC)
   ESPnet 202511: ESPnetASRTransducerModel, and ESPnetASRModel with a joint network
@@ -16,124 +20,122 @@ and other releases whose code still fits. SpeechBrain has gornnt.speechbrain. Fo
 torchaudio's RNNT, call gornnt.joint_rnnt_loss or gornnt.tiled_rnnt_loss."""
 
 
-Inputs = tuple[Tensor, Tensor]  # a joint's: (B, T, H) from the encoder, and (B, U+1, H) from the predictor
-
-
 def unsupported(reason: str) -> TypeError:
     return TypeError(f"{reason}.\n{_SUPPORTED}")
 
 
-class Settings(NamedTuple):
-    """The arguments of ``patch``."""
-
-    options: dict[str, Any]  # for the loss
-    return_logits: bool
-
-
 class Framework(NamedTuple):
     package: str
-    classes: tuple[str, ...]  # how the names of its transducers end
-    check: Callable[[Any], None]  # raises if the model does not fit
-    # Each is called in place of the model's method, as f(model, stock method, settings, *args, **kwargs).
+    classes: tuple[str, ...]
+    """How the names of its transducers end."""
+    check: Callable[[Any], None]
+    """Raises if the model is not a transducer after all."""
     methods: Mapping[str, Callable[..., Any]]
+    """Each is called in place of the model's method, as f(model, stock method, settings, *args, **kwargs)."""
+    run_batch: Callable[..., Any]
+    """Takes a batch through the joint and the loss, as f(holder, model, settings, *args, **kwargs)."""
+    base_methods: Mapping[str, Callable[..., Any]] = {}
+    """As `methods`, but in place of the framework's method beneath a user's subclass, which super() calls."""
+    attributes: Mapping[str, Any] = {}
+    """What the patched class has besides."""
 
 
-@contextlib.contextmanager
-def shadowed(module: Module, **attributes: Any) -> Iterator[None]:
-    """Hides attributes, methods or children of a module for a while. Its state dict is not affected."""
-    own = module.__dict__
-    hidden = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(hidden)
-
-
-class StandIn:
-    """Shadows a model's child ``name``: it has the child's attributes, but a call goes to ``function``.
-
-    It then steps aside, so that what follows in the step, such as decoding, gets the child itself.
-    """
-
-    def __init__(self, model: Module, name: str, function: Callable[..., Any]) -> None:
-        self.__child, self.__function = getattr(model, name), function
-        self.__attributes, self.__name = model.__dict__, name
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__child, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.__attributes.pop(self.__name, None)
-        return self.__function(*args, **kwargs)
-
-
-class _NoAttribute(TypeError, AttributeError):
-    """Also an AttributeError, since wrappers ask with hasattr whether an output is a tensor."""
-
-
-class DeferredLogits:
-    """Travels from the joint to the loss in place of the logits. Any use of their values is an error."""
-
-    def __init__(self, encoder_out: Tensor, predictor_out: Tensor) -> None:
-        self.inputs = encoder_out, predictor_out
-
-    def _same(self, *args: Any) -> "DeferredLogits":
-        return self
-
-    # On the way transformers trims the padding, and splits the tokens from the durations.
-    __getitem__ = squeeze = _same
-
-    @classmethod
-    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise unsupported(
-            "This model's code uses the joiner's logits, which a patched model does not compute"
+def check_tdt_width(width: int, tokens: int, durations: Sequence[int]) -> None:
+    if width != tokens + len(durations):
+        raise RuntimeError(
+            f"the joint's output layer has {width} outputs, but the model's configuration needs "
+            f"{tokens + len(durations)}: {tokens} tokens with the blank, and {len(durations)} durations"
         )
 
-    __torch_function__ = __iter__ = __neg__ = __pow__ = __truediv__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
 
-    def __getattr__(self, name: str) -> NoReturn:
-        reason = (
-            f"This model's code uses .{name} of the joiner's logits, which a patched model does not compute"
-        )
-        raise _NoAttribute(str(unsupported(reason)))
+def _refuse_call(*args: Any, **kwargs: Any) -> None:
+    raise TypeError("the joint calls a part that the adapter does not know")
 
 
-def inputs_of(logits: object) -> Inputs:
-    if not isinstance(logits, DeferredLogits):
-        raise unsupported("This model's loss is not given the output of its joint module")
-    return logits.inputs
+_formulas: dict[tuple[object, ...], bool] = {}
 
 
-def defined_in(module: Module, method: str, package: str) -> bool:
-    """Whether a method is the framework's own, rather than that of a user's subclass."""
-    return str(getattr(getattr(type(module), method, None), "__module__", "")).startswith(package)
-
-
-def check_formula(
+def has_formula(
     joint: Module,
     parts: dict[str, Any],
     run: Callable[[Tensor, Tensor], Tensor],
     formula: Callable[..., Tensor],
-) -> None:
-    """Refuses a release whose joint no longer combines its parts as the adapter assumes.
+) -> bool:
+    """Whether this release's joint still combines its parts as the adapter assumes.
 
     The joint's code runs on a few numbers with simple functions for its parts, so no parameter is read.
     ``run`` takes (B, T, H) and (B, U+1, H), and ``formula`` takes them as (B, T, 1, H) and (B, 1, U+1, H).
     """
+    key = type(joint), joint.training, *joint._modules
+    if key not in _formulas:
+        values = torch.linspace(-3, 3, 40, dtype=torch.float32, device="cpu").view(2, 5, 4)
+        encoder_out, predictor_out = values[:, :3], values[:, 3:].flip(0)
+        try:
+            with shadowed(joint, **dict.fromkeys(joint._modules, _refuse_call) | parts):
+                got = run(encoder_out, predictor_out)
+            torch.testing.assert_close(got, formula(encoder_out[:, :, None], predictor_out[:, None]))
+        except Exception:
+            _formulas[key] = False
+        else:
+            _formulas[key] = all(hasattr(joint, part) for part in parts)
+    return _formulas[key]
+
+
+def other_formula(joint: Module, package: str) -> str:
     name = type(joint).__name__
-    if missing := [part for part in parts if not hasattr(joint, part)]:
-        raise unsupported(f"In this release {name} has no {missing[0]}")
-    if extra := [child for child, _ in joint.named_children() if child not in parts]:
-        raise unsupported(f"In this release {name} has an unknown part, {extra[0]}")
-    values = torch.linspace(-3, 3, 40, dtype=torch.float32, device="cpu").view(2, 5, 4)
-    encoder_out, predictor_out = values[:, :3], values[:, 3:].flip(0)
-    try:
-        with shadowed(joint, **parts):
-            got = run(encoder_out, predictor_out)
-        torch.testing.assert_close(got, formula(encoder_out[:, :, None], predictor_out[:, None]))
-    except Exception as error:
-        raise unsupported(f"In this release {name} does not compute what it used to") from error
+    if hooks.runs_code_of(joint, package):
+        return f"in this release {name} does not compute what it used to"
+    return f"{name} has a forward of its own"
+
+
+def _are_lattice_sides(encoder: object, predictor: object) -> bool:
+    """Whether these are (B or 1, T, 1, H1) and (B, 1, U+1, H2)."""
+    if not (
+        isinstance(encoder, Tensor) and isinstance(predictor, Tensor) and encoder.ndim == predictor.ndim == 4
+    ):
+        return False
+    broadcasts = encoder.shape[2] == predictor.shape[1] == 1 and len(encoder) in (1, len(predictor))
+    return broadcasts and encoder.numel() > 0 and predictor.numel() > 0
+
+
+def broadcasting_joint(
+    step: Step,
+    joint: Module,
+    package: str,
+    sides: tuple[str, str],
+    order: tuple[str, str],
+    split_known: Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor, route.Joint] | None],
+) -> StandIn:
+    """Stands in for a joint that takes the encoder's and the predictor's outputs with axes to broadcast.
+
+    Args:
+        sides: The names of its arguments for the encoder and the predictor.
+        order: The same, in the order of its signature.
+        split_known: Splits the framework's own joint, or gives None for any other.
+    """
+
+    def split(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, route.Joint]:
+        given = dict(zip(order, args, strict=False)) | kwargs
+        encoder, predictor = (given[name] for name in sides)
+        if known := split_known(joint, encoder, predictor):
+            return known
+
+        def call(*tensors: Tensor) -> Tensor:
+            named = dict(zip(sides, tensors, strict=True))
+            positional = [named.pop(name) for name in order[: len(args)]]
+            logits: Tensor = joint.forward(*positional, **named)
+            return logits
+
+        return encoder[:, :, 0], predictor[:, 0], route.Joint(call, [joint], other_formula(joint, package))
+
+    def call_joint(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(order, args, strict=False)) | kwargs
+        if not _are_lattice_sides(*map(given.get, sides)):
+            return joint(*args, **kwargs)
+        if len(args) + len(kwargs) > 2:
+            return step.own_code(
+                joint, f"{type(joint).__name__} is given more than its two inputs", *args, **kwargs
+            )
+        return step.logits(joint, split, *args, **kwargs)
+
+    return StandIn(joint, outside_compiler(call_joint))

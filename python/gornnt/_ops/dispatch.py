@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from .._binding import abi, native, steps
 from .._binding.forms import JOINER, LOGIT_LENGTHS, RANGES, TARGETS, WINDOWS, Form, Indices, check_tensors
 from .._options import Options, check_choices, needs_seed
 from . import operators
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _SEED_LIMIT = 2**62
@@ -24,6 +26,11 @@ jit_is_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 _in_func_transform = torch._C._are_functorch_transforms_active
 # Checkpointing works through these hooks. An older PyTorch cannot say whether there are any.
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
+
+
+def outside_compiler(function: _Function) -> _Function:
+    """torch.compiler.disable, without the second that importing the compiler takes."""
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
 def _is_traced() -> bool:
@@ -168,6 +175,18 @@ def call_operator(
         refuse_func_transforms()
         abi.template(o)  # if an option has the wrong type, this names it
         raise
+
+
+def decode(
+    operator: Callable[..., Sequence[Tensor]],
+    form: Form,
+    inputs: Sequence[Tensor],
+    indices: Indices,
+    o: Options,
+) -> Sequence[Tensor]:
+    """Calls an operator that has no gradient."""
+    check_tensors(form, inputs, indices)
+    return call_operator(operator, form, [t.detach() for t in inputs], indices, o)
 
 
 def _loss_operator(form: Form, o: Options, with_report: bool) -> Any:

@@ -14,36 +14,50 @@ from torch import Tensor
 
 from .._binding import native, steps
 from .._binding.forms import INDEX_NAMES, JOINER, LOGITS, RANGES, SCORES, Form, Indices, check_ranks
-from .._options import SCHEMA, Options, draws_omega
+from .._options import OPERATOR_DEFAULTS, Options, draws_omega
 
-_LAST = 5 + len(Options._fields)  # the place of the ranges in the rest
+# The ranges joined the operators when these had 19 options, so later options follow them.
+_EARLY_OPTIONS = 19
+_SEED = RANGES
+_RANGES = _SEED + 1 + _EARLY_OPTIONS
+
+
+def _declaration(name: str, default: object) -> str:
+    if default is None:
+        return f"float? {name}=None"
+    if isinstance(default, tuple):
+        return f"int[] {name}=[]"
+    return f"{type(default).__name__} {name}={default!r}"
 
 
 def _arguments(form: Form) -> str:
+    options = [_declaration(name, default) for name, default in OPERATOR_DEFAULTS.items()]
+    options.insert(_EARLY_OPTIONS, "Tensor? ranges=None")
     return (
         f"Tensor[] inputs, Tensor{'?' * form.is_scores} targets, Tensor logit_lengths, "
-        f"Tensor target_lengths, Tensor? windows, Tensor? seed, {SCHEMA}, Tensor? ranges=None"
+        f"Tensor target_lengths, Tensor? windows, Tensor? seed, {', '.join(options)}"
     )
 
 
 def pack(indices: Indices, seed: Tensor | None, o: Options) -> tuple[Any, ...]:
-    return *indices[:RANGES], seed, *o, indices[RANGES]
+    options = tuple(o)
+    return *indices[:RANGES], seed, *options[:_EARLY_OPTIONS], indices[RANGES], *options[_EARLY_OPTIONS:]
 
 
 def _indices(rest: Sequence[Any]) -> Indices:
     """PyTorch leaves out the last arguments if they have their defaults."""
-    return *rest[:RANGES], rest[_LAST] if len(rest) > _LAST else None
+    return *rest[:RANGES], rest[_RANGES] if len(rest) > _RANGES else None
 
 
 def _options(rest: Sequence[Any]) -> Options:
-    values: list[Any] = [tuple(value) if isinstance(value, list) else value for value in rest[5:_LAST]]
-    return Options(*values)
+    values = *rest[_SEED + 1 : _RANGES], *rest[_RANGES + 1 :]
+    return Options(*[tuple(value) if isinstance(value, list) else value for value in values])
 
 
 def _problem(form: Form, inputs: Sequence[Tensor], rest: Sequence[Any]) -> native.Problem:
     problem = native.Problem(form, inputs, _indices(rest), _options(rest))
-    if rest[4] is not None:
-        problem.struct.seed = int(rest[4])
+    if rest[_SEED] is not None:
+        problem.struct.seed = int(rest[_SEED])
     return problem
 
 
@@ -84,13 +98,13 @@ def _fake_backward(
     return [steps.empty_gradient(t) for t, want in zip(inputs, wanted, strict=True) if want]
 
 
-def _align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    return steps.align(_problem(form, inputs, rest), inputs, rest[0])
+def _align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    return steps.align(_problem(form, inputs, rest), inputs)
 
 
-def _fake_align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
+def _fake_align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     _check_fake(form, inputs, rest)
-    return steps.empty_alignment(inputs, rest[0])
+    return steps.empty_alignment(form, inputs, rest[0])
 
 
 def _posteriors(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
@@ -176,9 +190,14 @@ def _define_loss(name: str, form: Form, backward: Any, host: bool, reports: bool
     return forward
 
 
-def _define_decoder(name: str, form: Form, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    schema = f"({_arguments(form)}) -> (Tensor, Tensor)"
-    return define(name, schema, partial(real, form), partial(fake, form), host=form.is_joiner)
+def _define_decoder(name: str, form: Form, outputs: int, real: Any, fake: Any) -> Any:
+    """Defines an operator that returns the first few of a decoding step's outputs."""
+
+    def leading(step: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+        return lambda *arguments: step(form, *arguments)[:outputs]
+
+    schema = f"({_arguments(form)}) -> ({', '.join(['Tensor'] * outputs)})"
+    return define(name, schema, leading(real), leading(fake), host=form.is_joiner)
 
 
 loss_backward = _define_backward("loss_backward", LOGITS, host=False)
@@ -206,10 +225,13 @@ def backward_operator(form: Form, o: Options) -> Any:
     return _seeded_backward if draws_omega(o) else loss_backward
 
 
-align = _define_decoder("align", LOGITS, _align, _fake_align)
-posteriors = _define_decoder("posteriors", LOGITS, _posteriors, _fake_posteriors)
-joint_align = _define_decoder("joint_align", JOINER, _align, _fake_align)
-joint_posteriors = _define_decoder("joint_posteriors", JOINER, _posteriors, _fake_posteriors)
+posteriors = _define_decoder("posteriors", LOGITS, 2, _posteriors, _fake_posteriors)
+joint_posteriors = _define_decoder("joint_posteriors", JOINER, 2, _posteriors, _fake_posteriors)
+align_labels = _define_decoder("align_labels", LOGITS, 4, _align, _fake_align)
+joint_align_labels = _define_decoder("joint_align_labels", JOINER, 7, _align, _fake_align)
+# Saved programs name these two, which return the frames and the scores alone.
+_define_decoder("align", LOGITS, 2, _align, _fake_align)
+_define_decoder("joint_align", JOINER, 2, _align, _fake_align)
 
 # Inductor takes an operator's device from its first tensor.
 to_device_of = define(

@@ -24,14 +24,19 @@ def _quick_collections():
 
 @pytest.fixture(autouse=True)
 def routes(monkeypatch):
-    """The losses that the adapters have called, as a set of "fused" and "tiled"."""
-    from gornnt._frameworks import joint
+    """The ways in which a patched model or a module has computed a loss: "fused", "tiled" and "stored"."""
+    from gornnt import JointBatch
+    from gornnt._frameworks import step
+    from gornnt._joints import loss, route
 
     taken = set()
 
-    def spy(route, function):
-        return lambda *args, **kwargs: taken.add(route) or function(*args, **kwargs)
+    def spy(owner, name, way):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: taken.add(way) or function(*args, **kwargs))
 
-    monkeypatch.setattr(joint, "layer_loss", spy("fused", joint.layer_loss))
-    monkeypatch.setattr(joint, "tiled_rnnt_loss", spy("tiled", joint.tiled_rnnt_loss))
+    spy(JointBatch, "loss", "fused")
+    spy(route, "tiled_loss", "tiled")
+    spy(step, "stored_loss", "stored")
+    spy(loss, "stored_loss", "stored")
     return taken

@@ -8,7 +8,7 @@ import torch
 from batches import snippets
 from compare import assert_same_step, assert_same_training, assert_saved_as_stock, twins, with_lora
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*tiled")
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be fused")
 both = pytest.mark.parametrize("kind", tiny.TASKS)
 
 
@@ -61,7 +61,7 @@ def test_multi_blank(routes):
 
 
 @both
-@pytest.mark.filterwarnings("error:.*tiled")
+@pytest.mark.filterwarnings("error:.*cannot be fused")
 def test_lora_on_the_output_layer(kind, routes):
     assert_same_training(*pair(kind, lambda kind: with_lora(tiny.model(kind), "lin_out")), tiny.loss)
     assert routes == {"fused"}
@@ -83,13 +83,18 @@ def test_a_pickle_loads_without_this_package(kind):
     assert_saved_as_stock(*twins(tiny.model, kind))
 
 
+@both
+def test_the_patchs_options_reach_the_loss(kind):
+    stock, patched = pair(kind)
+    stock.criterion_transducer = gornnt.RNNTLoss(blank=0, delay_penalty=0.2, fastemit_lambda=0.1)
+    patched.criterion_transducer = gornnt.RNNTLoss(blank=0, fastemit_lambda=0.5)
+    assert_same_step(stock, gornnt.patch(patched, delay_penalty=0.2, fastemit_lambda=0.1), tiny.loss)
+
+
 def test_other_objectives_are_refused():
     with pytest.raises(TypeError, match="set use_k2_pruned_loss to false"):
         gornnt.patch(tiny.model("transducer", use_k2_pruned_loss=True))
     model = tiny.model("asr")
-    model.criterion_transducer.register_forward_hook(lambda module, inputs, loss: loss / 2)
-    with pytest.raises(TypeError, match="criterion_transducer has hooks"):
-        gornnt.patch(model)
     model.joint_network = None
     with pytest.raises(TypeError, match="has no joint network"):
         gornnt.patch(model)

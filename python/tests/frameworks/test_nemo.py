@@ -1,13 +1,12 @@
-import functools
 import tarfile
 
 import gornnt
 import pytest
 import tiny_nemo as tiny
 import torch
-from compare import assert_same_step, assert_same_training, run_page, twins, with_lora
+from compare import assert_same_step, assert_same_training, run_page, step, twins, with_lora
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*tiled")
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be fused")
 
 
 def pair(build=tiny.model, **options):
@@ -99,7 +98,7 @@ def test_masking_of_the_predictor(build):
     assert_same_step(*pair(build, joint={"masking_prob": 0.5}), tiny.loss)
 
 
-@pytest.mark.filterwarnings("error:.*tiled")
+@pytest.mark.filterwarnings("error:.*cannot be fused")
 def test_lora_on_the_output_layer(routes):
     assert_same_training(*pair(lambda: with_lora(tiny.model(), "joint_net.1").requires_grad_()), tiny.loss)
     assert routes == {"fused"}
@@ -133,32 +132,49 @@ def test_validation_and_logged_error_rates(kind, fuse, routes):
         torch.testing.assert_close(got, want)
 
 
-def test_what_cannot_be_followed_is_refused(monkeypatch):
-    def refused(model, reason):
-        with pytest.raises(TypeError, match=f"(?s){reason}.*EncDecRNNTModel"):
-            gornnt.patch(model)
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (
+            lambda: tiny.model(
+                fuse=True, joint={"_target_": f"{tiny.MODULES}.SampledRNNTJoint", "n_samples": 3}
+            ),
+            "Sampled",
+        ),
+        (lambda: with_adapter({"l2_lambda": 0.1}), "'extra' has l2_lambda"),
+        (lambda: with_adapter({"stochastic_depth": 0.5}), "'extra' has stochastic_depth"),
+    ],
+    ids=["sampled", "l2_lambda", "stochastic_depth"],
+)
+def test_a_joint_that_acts_on_the_whole_batch_runs_its_own_code(build, cause, routes):
+    with pytest.warns(UserWarning, match=cause):
+        assert_same_step(*pair(build), tiny.loss)
+    assert routes <= {"stored"}
 
-    refused(
-        tiny.model(fuse=True, joint={"_target_": f"{tiny.MODULES}.SampledRNNTJoint", "n_samples": 3}),
-        "Sampled",
-    )
-    refused(with_adapter({"l2_lambda": 0.1}), "'extra' has l2_lambda")
-    refused(with_adapter({"stochastic_depth": 0.1}), "'extra' has stochastic_depth")
-    model = tiny.model()
-    model.loss._loss = torch.nn.CTCLoss()
-    refused(model, "CTCLoss, is not a known one")
-    model = tiny.model()
-    model.joint.register_forward_hook(lambda module, inputs, logits: 2 * logits)
-    refused(model, "has hooks")
-    model = tiny.model()
-    model.loss.register_forward_hook(lambda module, inputs, loss: loss / 2)
-    refused(model, "loss has hooks")
 
-    model = tiny.model()
-    joint, before = type(model.joint), type(model.joint).joint_after_projection
-    changed = functools.wraps(before)(lambda self, f, g: before(self, f, 2 * g))
-    monkeypatch.setattr(joint, "joint_after_projection", changed)
-    refused(model, "does not compute what it used to")
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "mean_volume"])
+def test_empty_transcripts_count_as_one_label(reduction, fuse, monkeypatch):
+    audio, frames, labels, _ = tiny.batch()
+    monkeypatch.setattr(tiny, "batch", lambda seed: (audio, frames, labels, torch.zeros(3, dtype=torch.long)))
+    model = gornnt.patch(tiny.model(fuse=fuse, reduction=reduction).eval())
+    costs = gornnt.joint_batch(model, *tiny.batch(0)).loss("none")
+    loss, grads = step(model, tiny.loss)
+    torch.testing.assert_close(loss, costs.mean() if reduction == "mean" else costs.sum())
+    assert all(grad.isfinite().all() for grad in grads.values())
+
+
+def test_a_tdt_head_of_another_width_is_refused():
+    model = gornnt.patch(tiny.model("tdt"))
+    model.joint.joint_net[-1] = torch.nn.Linear(10, 12)
+    with pytest.raises(RuntimeError, match="has 12 outputs, but .* needs 10"):
+        tiny.loss(model, 0)
+
+
+def test_the_patchs_options_replace_the_configured_ones():
+    torch.manual_seed(0)
+    patched = gornnt.patch(tiny.model(fastemit_lambda=0.5), fastemit_lambda=0.1)
+    assert_same_step(pair(fastemit_lambda=0.1)[0], patched, tiny.loss)
 
 
 def test_the_manual(tmp_path, monkeypatch, routes):

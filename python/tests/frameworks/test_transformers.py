@@ -1,7 +1,6 @@
 import copy
 import functools
 import inspect
-import warnings
 
 import gornnt
 import pytest
@@ -60,7 +59,7 @@ def test_options_bound_to_the_loss_function():
     assert_same_step(*twins(build), tiny.loss)
 
 
-@pytest.mark.filterwarnings("ignore:.*tiled")
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
 @pytest.mark.parametrize(
     ("activation", "route"),
     [
@@ -74,7 +73,7 @@ def test_activations(activation, route, routes):
     assert routes == {route}
 
 
-@pytest.mark.filterwarnings("error:.*tiled")
+@pytest.mark.filterwarnings("error:.*cannot be fused")
 def test_lora_on_the_output_layer(routes):
     import peft
 
@@ -93,12 +92,21 @@ def test_lora_added_after_the_patch():
     assert_same_step(*models, tiny.loss)
 
 
-def test_lora_with_dropout_is_tiled_with_one_warning():
-    model = gornnt.patch(with_lora(tiny.model(), "head", lora_dropout=0.5))
-    with pytest.warns(UserWarning, match="output layer draws random numbers") as caught:
-        steps = [step(model, tiny.loss, seed) for seed in range(3)]
-    assert sum("tiled" in str(w.message) for w in caught) == 1
-    assert [bool(grad.any()) for grad in steps[-1][1].values()] == [True, True]
+@pytest.mark.filterwarnings("error:.*cannot be fused")
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_lora_with_dropout_is_fused(use_dora, routes):
+    """A probability that rounds to 0 shows the weights, and one of 1 that only the adapter is dropped."""
+
+    def build(probability):
+        return with_lora(tiny.model(), "head", lora_dropout=probability, use_dora=use_dora).requires_grad_()
+
+    for probability in 1e-9, 1.0:
+        assert_same_step(*twins(build, probability), tiny.loss)
+    model = gornnt.patch(with_lora(tiny.model(), "head", lora_dropout=0.5, use_dora=use_dora))
+    model.encoder.eval()
+    batch = tiny.batch()
+    assert len({float(model(**batch).loss.detach()) for _ in range(3)}) == 3
+    assert routes == {"fused"}
 
 
 def test_gradient_checkpointing(routes):
@@ -133,17 +141,6 @@ def test_compile(routes):
     assert routes == {"fused"}
 
 
-def test_a_hook_on_the_joint_is_honoured_with_one_warning(routes):
-    models = twins(tiny.model)
-    for model in models:
-        model.joint.register_forward_hook(lambda module, inputs, logits: 2 * logits)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_same_training(*models, tiny.loss)
-    assert ["has hooks" in str(w.message) for w in caught if "tiled" in str(w.message)] == [True]
-    assert routes == {"tiled"}
-
-
 def test_a_joint_of_the_users_own(routes):
     def build():
         model = tiny.model()
@@ -176,9 +173,92 @@ def test_trainer(tmp_path, routes):
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         return torch.tensor([*losses, trainer.evaluate(rows)["eval_loss"]])
 
-    want, got = map(run, twins(tiny.model))
+    stock, patched = twins(tiny.model)
+    stock.accepts_loss_kwargs = False  # or Trainer would sum the accumulated steps
+    want, got = run(stock), run(patched)
     assert len(want) == 21 and routes == {"fused"}
     torch.testing.assert_close(got, want, rtol=1e-4, atol=0)
+
+
+def trained(folder, model, rows, between=lambda model: None, **options):
+    """The logged loss and the change of each parameter after one update. `between` precedes the training."""
+    options |= dict(max_steps=1, optim="sgd", learning_rate=0.01, max_grad_norm=0, logging_steps=1)
+    arguments = transformers.TrainingArguments(
+        folder, disable_tqdm=True, report_to="none", use_cpu=True, save_strategy="no", **options
+    )
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    between(model)
+    return trainer.train().training_loss, {name: p - before[name] for name, p in model.named_parameters()}
+
+
+def without_dropout(name="ParakeetForTDT"):
+    torch.manual_seed(0)
+    model = tiny.model(name)
+    for module in model.modules():
+        for attribute in "dropout", "dropout_positions", "activation_dropout", "attention_dropout":
+            if isinstance(getattr(module, attribute, None), float):
+                setattr(module, attribute, 0.0)
+    return model
+
+
+@pytest.mark.parametrize("name", ["ParakeetForTDT", "ParakeetForRNNT"])
+@pytest.mark.parametrize("patched_late", [False, True], ids=["before Trainer", "after Trainer"])
+def test_four_equal_micro_batches_give_the_update_of_one(name, patched_late, tmp_path):
+    row = {key: tensor[1] for key, tensor in tiny.batch().items()}
+
+    def run(steps):
+        model = without_dropout(name) if patched_late else gornnt.patch(without_dropout(name))
+        options = dict(per_device_train_batch_size=1, gradient_accumulation_steps=steps)
+        return trained(tmp_path, model, [row] * steps, gornnt.patch, **options)
+
+    want, got = run(1), run(4)
+    summing = gornnt.patch(without_dropout(name))
+    summing.accepts_loss_kwargs = True
+    options = dict(per_device_train_batch_size=1, gradient_accumulation_steps=4)
+    assert trained(tmp_path, summing, [row] * 4, **options)[0] == pytest.approx(4 * want[0], rel=1e-5)
+    assert got[0] == pytest.approx(want[0], rel=1e-5)
+    assert_same_gradients(got[1], want[1], tolerance=1e-3)
+
+
+def test_a_subclass_that_divides_by_trainers_count_keeps_it(tmp_path):
+    class Counting(transformers.ParakeetForTDT):
+        def forward(self, input_features, attention_mask, decoder_input_ids, labels, **kwargs):
+            inputs = input_features, attention_mask, decoder_input_ids
+            output = super().forward(*inputs, labels=labels, reduction="sum")
+            output.loss = output.loss / kwargs["num_items_in_batch"]
+            return output
+
+    rows = [{key: tensor[i] for key, tensor in tiny.batch().items()} for i in range(2)]
+    options = dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
+    models = [without_dropout() for _ in range(2)]
+    for model in models:
+        model.__class__ = Counting
+    want, got = (trained(tmp_path, model, rows, **options) for model in (models[0], gornnt.patch(models[1])))
+    assert got[0] == pytest.approx(want[0], rel=1e-5)
+    assert_same_gradients(got[1], want[1], tolerance=1e-3)
+
+
+def test_an_empty_transcript_under_trainer(tmp_path):
+    batch = tiny.batch()
+    batch["labels"][0] = tiny.PAD
+    rows = [{key: tensor[i] for key, tensor in batch.items()} for i in range(3)]
+    loss, changes = trained(tmp_path, gornnt.patch(tiny.model()), rows)
+    assert loss > 0 and all(change.isfinite().all() for change in changes.values())
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("reduction", ["mean", "mean_volume"])
+@pytest.mark.parametrize("width", [4, 0])
+def test_empty_transcripts_count_as_one_label(name, reduction, width):
+    model, batch = gornnt.patch(tiny.model(name).eval()), tiny.batch()
+    padding = tiny.BLANK if name == "ParakeetForRNNT" else tiny.PAD
+    batch["labels"] = torch.full((3, width), padding)
+    batch["decoder_input_ids"] = batch["decoder_input_ids"][:, : width + 1]
+    costs = model(**batch, reduction="none").loss
+    loss, grads = step(model, lambda model, _: model(**batch, reduction=reduction).loss)
+    torch.testing.assert_close(loss, costs.mean() if reduction == "mean" else costs.sum())
+    assert all(grad.isfinite().all() for grad in grads.values())
 
 
 @pytest.mark.usefixtures("without_onednn")
@@ -313,46 +393,131 @@ def test_an_error_leaves_the_model_whole():
     assert_same_step(stock, patched, tiny.loss)
 
 
-def refused(model, reason):
-    stock = type(model)
-    with pytest.raises(TypeError, match=f"(?s){reason}.*ParakeetForTDT.*NeMo.*ESPnet.*SpeechBrain"):
-        gornnt.patch(model)
-    assert type(model) is stock
+WINDOWS = torch.tensor([[0, 3], [1, 4], [1, 5], [2, 5]]).expand(3, 4, 2)
 
 
-def test_other_models_and_losses_are_refused():
-    encoder = tiny.config().encoder_config
-    refused(transformers.ParakeetEncoder(encoder), "ParakeetEncoder is not a known transducer")
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+@pytest.mark.parametrize(
+    "option",
+    [{"delay_penalty": 0.3}, {"fastemit_lambda": 0.3}, {"clamp": 0.01}, {"windows": WINDOWS}],
+    ids=lambda option: [*option][0],
+)
+@pytest.mark.parametrize(
+    "way", ["patch", "call", "partial", "subclass", "call with a hook", "call of a wrapped loss"]
+)
+def test_the_options_of_the_loss(option, way):
+    if way == "patch" and "windows" in option:
+        with pytest.raises(TypeError, match="unexpected keyword argument 'windows'"):
+            gornnt.patch(tiny.model(), **option)
+        return
+
+    def reference(model, seed):
+        batch = tiny.batch(seed)
+        labels = batch.pop("labels")
+        lengths = (
+            model._get_output_attention_mask(batch["attention_mask"]).sum(-1),
+            (labels != tiny.PAD).sum(-1),
+        )
+        return gornnt.tdt_loss(model(**batch).logits, labels, *lengths, durations=[0, 1, 2], **option)
+
+    class Passing(transformers.ParakeetForTDT):
+        def forward(self, **inputs):
+            return super().forward(**inputs, **option)
+
+    stock, patched = twins(tiny.model)
+    function = gornnt.unpatch(patched).loss_function
+    if way == "partial":
+        patched.loss_function = functools.partial(function, **option)
+    elif way == "subclass":
+        patched.__class__ = Passing
+    elif way == "call with a hook":
+        patched.joint.register_forward_hook(lambda *_: None)
+    elif way == "call of a wrapped loss":
+        patched.loss_function = lambda **given: function(**given)
+    gornnt.patch(patched, **(option if way == "patch" else {}))
+    passed = option if way.startswith("call") else {}
+    assert_same_step(
+        stock, patched, reference, functools.partial(tiny.loss, reduction="mean_batch", **passed)
+    )
+
+
+def test_a_subclass_of_nemotron_passes_its_reduction():
+    class Summing(transformers.NemotronAsrStreamingForRNNT):
+        def forward(self, **inputs):
+            return super().forward(**inputs, reduction="sum")
+
+    plain, summing = twins(tiny.model, "NemotronAsrStreamingForRNNT")
+    gornnt.unpatch(summing).__class__ = Summing
+    assert_same_step(
+        gornnt.patch(plain), gornnt.patch(summing), functools.partial(tiny.loss, reduction="sum"), tiny.loss
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+def test_an_option_that_the_users_loss_would_ignore_is_refused():
     model = tiny.model()
-    model.loss_function = parakeets_loss
-    refused(model, "parakeets_loss, is not a known one")
+    model.loss_function = lambda token_logits, **_: token_logits.square().mean()
+    with pytest.raises(
+        TypeError, match="delay_penalty was given, but the model's loss is not the framework's"
+    ):
+        tiny.loss(gornnt.patch(model, delay_penalty=0.1), 0)
+    with pytest.raises(TypeError, match="clamp is 'one'"):
+        gornnt.patch(model, clamp="one")
 
 
-def test_a_release_that_no_longer_fits_is_refused(monkeypatch):
-    model = tiny.model()
-    model.joint.norm = torch.nn.LayerNorm(8)
-    refused(model, "unknown part, norm")
-
-    def ParakeetForTDTLoss(labels, num_items_in_batch): ...
-
-    model = tiny.model()
-    model.loss_function = ParakeetForTDTLoss
-    refused(model, "unknown argument, num_items_in_batch")
-
-    model = tiny.model()
-    joint, before = type(model.joint), type(model.joint).forward
-    monkeypatch.setattr(joint, "forward", functools.wraps(before)(lambda *a, **k: before(*a, **k) / 2))
-    refused(model, "does not compute what it used to")
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+@pytest.mark.parametrize("width", [tiny.BLANK + 3, tiny.BLANK + 7])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_tdt_head_of_another_width_is_refused(width, hooked):
+    model = gornnt.patch(tiny.model())
+    model.joint.head = torch.nn.Linear(8, width)
+    if hooked:
+        model.joint.head.register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match=f"has {width} outputs, but .* needs {tiny.BLANK + 4}"):
+        tiny.loss(model, 0)
 
 
-@pytest.mark.parametrize("use", [lambda z: z.softmax(-1), lambda z: torch.sum(z), lambda z: z / 2])
-def test_code_that_uses_the_logits_is_refused(use):
-    class Distilled(transformers.ParakeetForTDT):
-        def forward(self, labels=None, **inputs):
-            return use(super().forward(labels=labels, **inputs).logits)
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+@pytest.mark.parametrize("activation", ["relu", "mish"])
+def test_one_encoder_output_serves_several_hypotheses(activation, routes):
+    def loss(model, seed):
+        batch = tiny.batch(seed)
+        encoded = model.get_audio_features(batch.pop("input_features")[:1], batch.pop("attention_mask")[:1])
+        return model(encoder_outputs=encoded, **batch, reduction="none").loss
 
-    with pytest.raises(TypeError, match="logits, which a patched model does not compute"):
-        gornnt.patch(Distilled(tiny.config()))(**tiny.batch())
+    assert_same_step(*twins(tiny.model, hidden_act=activation), loss)
+    assert routes == {"fused" if activation == "relu" else "tiled"}
+
+
+def test_other_models_are_refused():
+    encoder = transformers.ParakeetEncoder(tiny.config().encoder_config)
+    with pytest.raises(
+        TypeError, match="(?s)ParakeetEncoder is not a known transducer.*ParakeetForTDT.*NeMo"
+    ):
+        gornnt.patch(encoder)
+    assert type(encoder) is transformers.ParakeetEncoder
+
+
+def test_a_release_that_no_longer_fits_runs_its_own_code(monkeypatch, routes):
+    from transformers.loss import loss_tdt
+
+    # Both look like the framework's own: one has another formula, and one an argument that may matter.
+    code = """
+def forward(self, decoder_hidden_states, encoder_hidden_states):
+    return self.head(self.activation(encoder_hidden_states + 2 * decoder_hidden_states))
+def tdt_loss(token_logits, scale=2.0, **rest):
+    return scale * token_logits.square().mean()
+"""
+    exec(code, names := {"__name__": "transformers.later"})
+    models = twins(tiny.model)
+    for model in models:
+        model.joint.__class__ = type("Later", (type(model.joint),), {"forward": names["forward"]})
+    with pytest.warns(UserWarning, match="in this release Later does not compute what it used to"):
+        assert_same_step(*models, tiny.loss)
+    monkeypatch.setattr(loss_tdt, "tdt_loss", names["tdt_loss"])
+    with pytest.warns(UserWarning, match="logits are used"):
+        assert_same_step(*twins(tiny.model), tiny.loss)
+    assert loss_tdt.tdt_loss is names["tdt_loss"]
 
 
 def test_the_manual(tmp_path, monkeypatch, routes):
@@ -366,5 +531,5 @@ def test_the_manual(tmp_path, monkeypatch, routes):
     exec(opening, names := {})
     assert names["model"](**tiny.batch()).logits is None
 
-    names = run_page("docs/frameworks/patch.md", model=tiny.model())
+    names = run_page("docs/frameworks/patch.md", model=tiny.model(), inputs=tiny.batch())
     assert type(names["model"]) is transformers.ParakeetForTDT

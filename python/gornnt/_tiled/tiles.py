@@ -1,17 +1,18 @@
-"""Calls a joiner on tiles of a batch's cells, and ties each tile to the costs. _tiled.py has the method."""
+"""Calls a joiner on tiles of a batch's cells, and ties each tile to the costs. loss.py has the method."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from .._binding.forms import Indices
 from .._ops import dispatch
-from . import summary
+from . import sharding, summary
+from .recompute import Activations, Recomputed
+from .state import Modes, RandomState, Snapshot, agree, tolerance
 from .summary import Vocabulary
 
 Joiner = Callable[[Tensor, Tensor], Tensor]
@@ -19,40 +20,10 @@ Joiner = Callable[[Tensor, Tensor], Tensor]
 # An unusual size, by which a tensor with a row for each cell can be told from a weight.
 _FIRST_TILE = 23
 
-
-def _without_cast_cache(like: Tensor) -> AbstractContextManager[Any]:
-    """With autocast's cache, the tiles' gradients of a weight would be summed in 16 bits."""
-    dtype = dispatch.autocast_dtype(like)
-    return nullcontext() if dtype is None else torch.autocast(like.device.type, dtype, cache_enabled=False)
-
-
-def _sharding_groups(joiner: Joiner) -> list[Any]:
-    """The process groups over which FSDP shards the joiner or its parts, as units of their own.
-
-    Each call of such a joiner is a collective, so every rank must make the same number of calls.
-    """
-    for part in joiner.modules() if isinstance(joiner, torch.nn.Module) else ():
-        kinds = {kind.__name__ for kind in type(part).__mro__}  # importing these takes a second
-        if "FullyShardedDataParallel" in kinds:
-            raise RuntimeError(
-                "the joiner is called on each tile, so FullyShardedDataParallel cannot wrap it or its "
-                "parts: wrap the module that computes the loss, or use fully_shard"
-            )
-        if "FSDPModule" in kinds:
-            cast(Any, part).reshard()
-            for parameter in part.parameters():
-                if hasattr(parameter, "device_mesh"):
-                    mesh = parameter.device_mesh
-                    return [mesh.get_group(dimension) for dimension in range(mesh.ndim)]
-    return []
-
-
-def _max_over_ranks(count: int, groups: list[Any], device: torch.device) -> int:
-    for group in groups:
-        counts = torch.tensor(count, device=device)
-        torch.distributed.all_reduce(counts, torch.distributed.ReduceOp.MAX, group)
-        count = int(counts)
-    return count
+_HIDDEN_STATE = (
+    "It has a state that each call changes, as spectral norm has in training, or it draws random numbers "
+    "from NumPy or a Generator of its own and not from PyTorch's default generators"
+)
 
 
 class Cells:
@@ -154,17 +125,27 @@ class Tiles:
             t.flatten(0, 1).to(torch.promote_types(t.dtype, torch.float32))
             for t in (encoder_out, predictor_out)
         )
-        self.groups = _sharding_groups(joiner)
+        self.modules = list(joiner.modules()) if isinstance(joiner, torch.nn.Module) else []
+        if kind := sharding.forbids_tiles(self.modules):
+            raise RuntimeError(
+                f"the joiner is called on each tile, so {kind} cannot shard it or its parts: wrap the module "
+                "that computes the loss in FullyShardedDataParallel, or use fully_shard"
+            )
+        self.groups, self.activations = sharding.process_groups(self.modules), Activations()
         self.size = self.width = 0  # a tile's cells and V, which the first tile tells
 
-    def _call(self, encoder: Tensor, predictor: Tensor, tile: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits(self, tile: Tensor) -> Tensor:
         cells = self.gradient.cells
         # Unlike indexing, embedding sums its gradient in a fixed order.
         logits = self.joiner(
-            functional.embedding(cells.frames(tile), encoder).to(self.dtypes[0]),
-            functional.embedding(cells.columns(tile), predictor).to(self.dtypes[1]),
+            functional.embedding(cells.frames(tile), self.encoder).to(self.dtypes[0]),
+            functional.embedding(cells.columns(tile), self.predictor).to(self.dtypes[1]),
         )
         self._check(logits, tile)
+        return logits
+
+    def _attached(self, tile: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._logits(tile)
         return logits.detach(), _Attach.apply(logits, tile, self.gradient)  # type: ignore[no-untyped-call]
 
     def _check(self, logits: object, tile: Tensor) -> None:
@@ -182,46 +163,74 @@ class Tiles:
                 f"logits on {tile.device}"
             )
 
-    def _first(self, tile: Tensor) -> tuple[Tensor, Tensor]:
-        """Calls the joiner on a few cells, which tell V and how many cells fit the budget."""
-        saved: dict[int, int] = {}
+    def _run(self, tile: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """A tile's logits and link, and what the joiner saved for backward."""
+        if torch.is_grad_enabled():
+            return Recomputed(functools.partial(self._attached, tile), tile, self.activations).forward()
+        with Modes(tile).entered():
+            return *self._attached(tile), []
 
-        def count(t: Tensor) -> Tensor:
-            if type(t) is Tensor and t.layout == torch.strided and t.shape[:1] == tile.shape:
-                saved[t.data_ptr()] = t.nbytes
-            return t.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda t: t):
-            logits, link = self._call(self.encoder, self.predictor, tile)
+    def _first(self, tile: Tensor, other_cell: Tensor) -> tuple[Tensor, Tensor]:
+        """Checks the joiner on a few cells, which also tell V and how many cells fit the budget."""
+        random = RandomState(tile.device)
+        logits, link, saved = self._run(tile)
         self.width, wide = logits.shape[1], max(logits.itemsize, 4)
+        self._check_rows(tile, other_cell, logits, random)
         # Backward holds what the joiner saves and its gradient, the gathered rows and theirs, and up to
         # three wide arrays like the logits.
+        by_row = (
+            t for t in saved if type(t) is Tensor and t.layout == torch.strided and t.shape[:1] == tile.shape
+        )
+        saved_bytes = sum({t.data_ptr(): t.nbytes for t in by_row}.values())
         inputs = self.encoder.shape[1] + self.predictor.shape[1]
-        row = 2 * sum(saved.values()) // len(tile) + wide * (2 * inputs + 3 * self.width)
+        row = 2 * saved_bytes // len(tile) + wide * (2 * inputs + 3 * self.width)
         self.size = max(self.budget // max(row, 1), 1)
         return logits, link
 
-    def _run(self, tile: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        with _without_cast_cache(tile):
-            if not self.size:
-                logits, link = self._first(tile)
-            elif torch.is_grad_enabled():
-                logits, link = checkpoint(self._call, self.encoder, self.predictor, tile, use_reentrant=False)
-            else:
-                logits, link = self._call(self.encoder, self.predictor, tile)
-        return tile, logits, link
+    def _check_rows(self, tile: Tensor, other_cell: Tensor, logits: Tensor, random: RandomState) -> None:
+        """Calls the joiner again with every second cell replaced. The others must keep their logits."""
+        within = tolerance([logits.dtype, *self.dtypes, dispatch.autocast_dtype(tile) or logits.dtype])
+
+        def repeats(cells: Tensor) -> tuple[bool, str | None]:
+            """Whether they do on every rank, and what the call changed in the joiner."""
+            snapshot = Snapshot(self.modules, tile.device)
+            random.restore()
+            with Modes(tile).entered():
+                again = self._logits(cells).detach()
+            changed = snapshot.changed()
+            snapshot.restore()
+            differs = not agree(again[::2], logits[::2], within).all()
+            return not sharding.max_over_ranks(int(differs), self.groups, tile.device), changed
+
+        replaced = tile.clone()
+        replaced[1::2] = other_cell
+        if repeats(replaced)[0]:
+            return
+        is_repeatable, changed = repeats(tile)
+        if is_repeatable:
+            raise RuntimeError(
+                "the joiner mixes rows, as batch norm does in training: a cell's logits depend on the other "
+                "cells of its tile. Store the logits and call rnnt_loss"
+            )
+        if torch.is_grad_enabled():
+            cause = f"It changes {changed} at each call" if changed else _HIDDEN_STATE
+            raise RuntimeError(
+                "the joiner gives other logits when it is called again on the same cells, so backward could "
+                f"not compute its gradient. {cause}. Store the logits and call rnnt_loss"
+            )
 
     def __call__(self, mask: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yields the cells, the detached logits and the link of each tile of the cells in mask."""
         cells = mask.flatten().nonzero()[:, 0]
         any_cell = cells[:1]
         if not self.size:
-            yield self._run(cells[:_FIRST_TILE])
+            yield cells[:_FIRST_TILE], *self._first(cells[:_FIRST_TILE], cells[-1])
             cells = cells[_FIRST_TILE:]
         starts = range(0, len(cells), self.size)
-        calls = _max_over_ranks(len(starts), self.groups, cells.device)
+        calls = sharding.max_over_ranks(len(starts), self.groups, cells.device)
         for start in starts:
-            yield self._run(cells[start : start + self.size])
+            tile = cells[start : start + self.size]
+            yield tile, *self._run(tile)[:2]
         for _ in range(len(starts), calls):  # only to keep step with the other ranks
-            _, logits, link = self._run(any_cell)
+            logits, link = self._run(any_cell)[:2]
             yield any_cell[:0], logits[:0], link * 0

@@ -2,19 +2,20 @@
 
 1. Each tile's logits are reduced to a summary of a few numbers a cell.
 2. The library computes the costs and their gradient from the summaries, as it does from logits.
-3. In backward, checkpointing computes a tile again, and the summaries' gradient is expanded to its logits.
+3. Backward computes a tile again, checks that it is the same, and expands the summaries' gradient to it.
 
 Each tile is an ordinary part of the autograd graph, so hooks, closures and DistributedDataParallel work as
 they do for any module. The graph must exist before backward, and the cells that matter are known only after
 step 2. So forward calls the joiner once more on those cells, and drops the graph of step 1.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, cast, overload
+from collections.abc import Sequence
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from typing_extensions import Unpack
 
 from .._binding import native
 from .._binding.forms import (
@@ -27,23 +28,19 @@ from .._binding.forms import (
     cell_shape,
     check_ranks,
     check_tensors,
+    for_each_transcript,
+    indices_of,
 )
-from .._losses import Report
 from .._ops import dispatch, operators
-from .._options import Options, optional_list
+from .._options import OPTIONS, Options, TiledOptions, for_operators
+from .._results import Report
+from .._signatures import check_names, takes_options
 from . import summary
+from .state import RandomState
 from .summary import Vocabulary
 from .tiles import Cells, Gradient, Joiner, Tiles
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 _DEFAULT_BUDGETS = {"cpu": 64 << 20, "cuda": 1 << 30}
-_MAX_VOCAB = 1 << 24
-
-
-def outside_compiler(function: _Function) -> _Function:
-    """torch.compiler.disable, without the second that importing the compiler takes."""
-    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
 def _check_problem(shape: Sequence[int], like: Tensor, indices: Indices, o: Options) -> None:
@@ -52,11 +49,6 @@ def _check_problem(shape: Sequence[int], like: Tensor, indices: Indices, o: Opti
         shape = *shape[:2], ranges.shape[2] if ranges.dim() == 3 else 1, shape[3]
     logits = like.new_empty((), dtype=torch.float32).expand(shape)
     native.workspace_size(native.Problem(LOGITS, [logits], indices, o).set_inputs([logits]))
-
-
-def _random_state(device: torch.device) -> Tensor:
-    state = torch.get_rng_state()
-    return torch.cat([state, torch.cuda.get_rng_state(device)]) if device.type == "cuda" else state
 
 
 def _check_arguments(encoder_out: Tensor, predictor_out: Tensor, indices: Indices, o: Options) -> None:
@@ -74,10 +66,9 @@ def _check_arguments(encoder_out: Tensor, predictor_out: Tensor, indices: Indice
         )
     if dispatch.jit_is_tracing() or (encoder_out.is_cuda and torch.cuda.is_current_stream_capturing()):
         raise RuntimeError("the tiled loss cannot be captured in a graph: its tiles depend on the lengths")
-    # V is not known until the joiner has run, so any blank passes for now.
-    _check_problem(
-        (*cell_shape(JOINER, inputs, indices), _MAX_VOCAB), encoder_out, indices, o._replace(blank=-1)
-    )
+    # V is not known until the joiner has run, so this checks with the fewest entries that a row can have.
+    fewest = 2 + len(o.durations) + len(o.big_blank_durations)
+    _check_problem((*cell_shape(JOINER, inputs, indices), fewest), encoder_out, indices, o._replace(blank=-1))
     if o.skip_threshold is not None and not 0 <= o.skip_threshold <= 1:
         raise RuntimeError(f"skip_threshold is {o.skip_threshold}: it must be from 0 to 1")
     if o.memory_budget < 0:
@@ -107,7 +98,7 @@ def _summarise(tiles: Tiles, indices: Indices, o: Options) -> tuple[Tensor, Tens
     return summaries.view(*cells.shape, -1), targets, links
 
 
-def _fit_to_columns(indices: list[Any], columns: int) -> list[Any]:
+def fit_to_columns(indices: list[Any], columns: int) -> list[Any]:
     """With ranges the library takes U from the targets, which must then be no wider than the predictor."""
     return [
         t[:, : columns - 1] if i in (TARGETS, WINDOWS) and t is not None else t for i, t in enumerate(indices)
@@ -121,7 +112,7 @@ def _cells_that_matter(grad: Tensor, valid: Tensor, threshold: float) -> Tensor:
     return matter & valid
 
 
-@outside_compiler
+@dispatch.outside_compiler
 def _tiled_loss(
     joiner: Joiner, encoder_out: Tensor, predictor_out: Tensor, indices: Indices, o: Options
 ) -> tuple[Tensor, Tensor]:
@@ -135,13 +126,13 @@ def _tiled_loss(
         joiner, encoder_out, predictor_out, gradient, o.memory_budget or _DEFAULT_BUDGETS[device.type]
     )
 
-    seed, before = dispatch.seed_tensor(o), _random_state(device)
+    seed, before = dispatch.seed_tensor(o), RandomState(device)
     summaries, targets, links = _summarise(tiles, moved, o)
-    is_random = not torch.equal(before, _random_state(device))
+    is_random = before.has_moved()
 
     moved[TARGETS] = targets
     if moved[RANGES] is not None:
-        moved = _fit_to_columns(moved, cells.shape[2])
+        moved = fit_to_columns(moved, cells.shape[2])
         summaries = cells.within_ranges(summaries)
     arguments = [summaries], *operators.pack(moved, seed, o._replace(blank=-1, clamp=-1.0, reduction="none"))
     costs, state = operators.loss(*arguments)
@@ -166,17 +157,20 @@ def _tiled_loss(
     return costs.sum() / divisors[o.reduction], cells.counts
 
 
+# fmt: off
 @overload
 def tiled_rnnt_loss(
     joiner: Joiner, encoder_out: Tensor, predictor_out: Tensor, targets: Tensor, logit_lengths: Tensor,
-    target_lengths: Tensor, *, return_report: Literal[False] = False, **options: Any,
-) -> Tensor: ...  # fmt: skip
+    target_lengths: Tensor, *, return_report: Literal[False] = ..., **options: Unpack[TiledOptions],
+) -> Tensor: ...
 @overload
 def tiled_rnnt_loss(
     joiner: Joiner, encoder_out: Tensor, predictor_out: Tensor, targets: Tensor, logit_lengths: Tensor,
-    target_lengths: Tensor, *, return_report: Literal[True], **options: Any,
-) -> tuple[Tensor, Report]: ...  # fmt: skip
-def tiled_rnnt_loss(  # type: ignore[misc]
+    target_lengths: Tensor, *, return_report: Literal[True], **options: Unpack[TiledOptions],
+) -> tuple[Tensor, Report]: ...
+# fmt: on
+@takes_options
+def tiled_rnnt_loss(
     joiner: Joiner,
     encoder_out: Tensor,
     predictor_out: Tensor,
@@ -184,62 +178,35 @@ def tiled_rnnt_loss(  # type: ignore[misc]
     logit_lengths: Tensor,
     target_lengths: Tensor,
     *,
-    blank: int = -1,
-    reduction: str = "mean",
-    skip_threshold: float | None = None,
-    memory_budget: int | None = None,
-    clamp: float = -1,
-    validate: bool = True,
-    zero_infinity: bool = False,
-    fastemit_lambda: float = 0.0,
-    delay_penalty: float = 0.0,
-    rnnt_type: str = "regular",
-    hat: bool = False,
-    windows: Tensor | None = None,
-    durations: Sequence[int] | None = None,
-    big_blank_durations: Sequence[int] | None = None,
-    sigma: float = 0.0,
-    omega: float = 0.0,
-    ranges: Tensor | None = None,
     return_report: bool = False,
+    **options: Unpack[TiledOptions],
 ) -> Tensor | tuple[Tensor, Report]:
     """The loss of any joiner, whose logits are computed tile by tile and never stored.
 
-    The other arguments are those of :func:`joint_rnnt_loss`.
+    The cost is over every cell. Backward may leave out a cell whose gradient has an L1 norm below
+    ``skip_threshold``, unless the joiner draws random numbers. ``memory_budget`` covers a tile's activations,
+    logits and gradients, and is by default 64 MiB on the CPU and 1 GiB on a GPU. The other tensors are those
+    of :class:`JointBatch`.
 
     Args:
         joiner: Takes encoder rows (N, H1) and predictor rows (N, H2) to logits (N, V), each row by itself.
-            It is called on every valid cell, and again for backward. Whatever it uses gets gradients. Its
-            random numbers must come from PyTorch's default generators, and are then the same both times.
+            It is called on every valid cell, and again for backward. Whatever it uses gets gradients.
         encoder_out: (B, T, H1).
         predictor_out: (B, U+1, H2).
-        skip_threshold: Backward may leave out a cell whose gradient has a smaller L1 norm, unless the joiner
-            draws random numbers. The default is 2**-24 / (U+1).
-        memory_budget: The bytes for a tile's activations, logits and gradients. The default is 64 MiB on
-            the CPU and 1 GiB on a GPU.
+        return_report: Return the loss and a :class:`Report` of the cells that were computed.
+
+    Raises:
+        RuntimeError: If the joiner mixes rows, or gives other values when it is called again. Its random
+            numbers must come from PyTorch's default generators, which give the same ones both times.
     """
+    check_names("tiled_rnnt_loss", options)
     if not callable(joiner):
         raise TypeError(
             f"joiner, the first argument, is of type {type(joiner).__name__}, but must be a function of "
             "encoder rows and predictor rows"
         )
-    options = Options(
-        blank=blank,
-        clamp=clamp,
-        reduction=reduction,
-        validate=validate,
-        zero_infinity=zero_infinity,
-        fastemit_lambda=fastemit_lambda,
-        delay_penalty=delay_penalty,
-        rnnt_type=rnnt_type,
-        hat=hat,
-        durations=optional_list("durations", durations),
-        big_blank_durations=optional_list("big_blank_durations", big_blank_durations),
-        sigma=sigma,
-        omega=omega,
-        skip_threshold=skip_threshold,
-        memory_budget=memory_budget or 0,
-    )
-    indices = targets, logit_lengths, target_lengths, windows, ranges
-    loss, cells = _tiled_loss(joiner, encoder_out, predictor_out, indices, options)
+    encoder_out, logit_lengths = (for_each_transcript(t, predictor_out) for t in (encoder_out, logit_lengths))
+    indices = indices_of(targets, logit_lengths, target_lengths, options)
+    record = for_operators({"reduction": OPTIONS["reduction"].default, **options})
+    loss, cells = _tiled_loss(joiner, encoder_out, predictor_out, indices, record)
     return (loss, Report(cells, cells.clone(), loss.new_zeros(len(cells)))) if return_report else loss

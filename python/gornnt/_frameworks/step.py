@@ -1,0 +1,246 @@
+"""One step of a patched model: what its joint returns, and what its loss computes from that."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .._binding.forms import LOGITS, for_each_transcript
+from .._joint_batch import JointBatch
+from .._joints import hooks, route, trial
+from .._losses import stored_loss
+from .._ops import dispatch
+from .._options import BudgetOptions, names
+from . import deferred
+from .deferred import DeferredLogits, FusedSource, Source, TiledSource
+from .replace import method_of_base, within
+
+Split = Callable[..., tuple[Tensor, Tensor, route.Joint]]
+"""Takes a joint's arguments, runs what it does before it adds them, and returns the two sides, (B, T, H1) and
+(B, U+1, H2), with the part that is left to run on each cell."""
+
+
+class Settings(NamedTuple):
+    """The arguments of ``patch``."""
+
+    options: dict[str, Any]
+    """They replace the framework's own."""
+    return_logits: bool = False
+    batches: list[JointBatch] | None = None
+    """For ``joint_batch``: the step adds its batches to this list, and computes no loss."""
+
+
+class KnownLoss(NamedTuple):
+    """A framework's module that takes logits, labels and the two lengths, and runs the loss's kernel."""
+
+    options: tuple[str, ...]
+    """Its attributes that are our options of the same name."""
+    scales_with_fastemit: bool = False
+    """Whether it reports the cost times 1 + lambda."""
+    mean_is_over_batch: bool = True
+
+
+def with_gradient_of(value: Tensor, source: Tensor) -> Tensor:
+    """For the frameworks that report one thing and differentiate another."""
+    return (value.detach() + (source - source.detach())).where(source.isfinite(), source)
+
+
+def per_label(costs: Tensor, label_counts: Tensor, reduction: str) -> Tensor:
+    """The reductions "mean" and "mean_volume". An empty transcript counts as one label, and not as none."""
+    label_counts = label_counts.to(costs.device)
+    if reduction == "mean":
+        return (costs / label_counts.clamp(min=1)).mean()
+    return costs.sum() / label_counts.sum().clamp(min=1)
+
+
+def _is_in_function() -> bool:
+    """Whether this is the forward of an autograd.Function, such as that of reentrant checkpointing."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+class Step:
+    def __init__(self, settings: Settings) -> None:
+        self.options, self.batches = dict(settings.options), settings.batches
+        self.suspect: str | None = None
+        """Says that the loss is not the framework's own, which is then the likely user of the logits."""
+        self.has_logits = self.has_loss = False
+        self.note_checkpoints()
+
+    def note_checkpoints(self) -> None:
+        """A checkpoint that begins after this calls the joint again in backward, when the step has ended."""
+        self._checkpoints = dispatch.may_be_checkpointed(), _is_in_function()
+
+    def report(self, joint: Module, unfused: route.Unfused) -> None:
+        if self.batches is not None:
+            raise TypeError(
+                f"{unfused.reason}, so it cannot be fused, and there is no JointBatch of this model"
+            )
+        route.warn(joint, unfused)
+
+    def obstacle(self, joint: Module) -> str | None:
+        """Why a call of the joint must return real logits, whatever it computes."""
+        if not hooks.is_from(type(joint).__call__, "torch."):
+            return f"{type(joint).__name__} has a __call__ of its own"
+        if self._checkpoints != (dispatch.may_be_checkpointed(), _is_in_function()):
+            return f"{type(joint).__name__} is called in a checkpoint or under saved-tensor hooks"
+        return hooks.users_hook([joint])
+
+    def own_code(self, joint: Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the joint as the stock model does."""
+        self.has_logits = True
+        self.report(joint, route.Unfused(reason))
+        return joint(*args, **kwargs)
+
+    @dispatch.outside_compiler
+    def logits(self, joint: Module, split: Split, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the joint. Its logits are deferred if it can be fused or tiled, and real otherwise."""
+        if reason := self.obstacle(joint):
+            return self.own_code(joint, reason, *args, **kwargs)
+        self.has_logits = True
+        finish: Callable[..., Source] | None = None
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            # The tensors leave as the joint's outputs, since FSDP and DeepSpeed hang their backward on those.
+            nonlocal finish
+            encoder_out, predictor_out, cells = split(*args, **kwargs)
+            chosen = route.choose(cells, encoder_out, predictor_out)
+            if isinstance(chosen, route.Fused):
+                finish = functools.partial(_fused_source, joint, chosen)
+                # The copies outlast a parameter that is updated, or that FSDP frees after this call.
+                return *chosen[:2], *(t.clone() for t in chosen[2:4] if t is not None)
+            self.report(joint, chosen)
+            inputs = encoder_out, predictor_out
+            first_cell = (
+                trial.first_cell(cells.call, cells.modules(), *inputs) if chosen.can_be_tiled else None
+            )
+            if first_cell is None:
+                return cells.call(encoder_out[:, :, None], predictor_out[:, None])
+            finish = lambda e, p: TiledSource(joint, cells, (e, p), first_cell)  # noqa: E731
+            return inputs
+
+        outputs = within(joint, forward, *args, **kwargs)
+        if finish is None:
+            return outputs
+        source = finish(*outputs)
+        source.suspect = self.suspect
+        return DeferredLogits.whole(source)
+
+    @dispatch.outside_compiler
+    def costs(self, parts: Sequence[Tensor], indices: Sequence[Tensor], **options: Any) -> Tensor:
+        """Each utterance's cost. The logits are `parts` side by side, and `options` are the framework's."""
+        self.has_loss = True
+        options |= self.options
+        view = _joined([deferred.pending(part) for part in parts])
+        if self.batches is not None:
+            if view is None or not isinstance(view.source, FusedSource):
+                raise TypeError(
+                    "the model's code uses or changes its logits, so there is no JointBatch of it"
+                )
+            self.batches.append(view.source.trimmed(view.frames).batch(*indices, **options))
+            # DistributedDataParallel looks at the output's graph to see which parameters will get gradients.
+            return torch.stack([t[:0].sum().float() for t in view.source.tensors]).sum().expand(view.shape[0])
+        if view is not None:
+            return view.source.costs(view.frames, indices, options)
+        real = [deferred.computed(part, "a loss that takes only a slice of them") for part in parts]
+        logits = torch.cat(real, -1) if len(real) > 1 else real[0]
+        indices = indices[0], for_each_transcript(indices[1], logits), indices[2]
+        return stored_loss(LOGITS, [logits], indices, options | {"reduction": "none"})
+
+    def check_options_were_used(self) -> None:
+        """For the end of a step, in which a loss of the user's own would have ignored them."""
+        unused = sorted(self.options.keys() - names(BudgetOptions))
+        if unused and self.has_logits and not self.has_loss:
+            raise TypeError(
+                f"{unused[0]} was given, but the model's loss is not the framework's own, which takes it"
+            )
+
+    @contextlib.contextmanager
+    def computing(
+        self,
+        roots: Iterable[object],
+        known: Mapping[str, KnownLoss],
+        check: Callable[..., None] | None = None,
+    ) -> Iterator[bool]:
+        """Takes over the known losses among these modules and their children, and tells if there is one.
+
+        `check` is given each call's logits and options.
+        """
+        modules = dict.fromkeys(m for root in roots if isinstance(root, Module) for m in root.modules())
+        found = [(m, base) for m in modules if (base := _known_base(m, known))]
+        with contextlib.ExitStack() as stack:
+            for module, base in found:
+                forward = functools.partial(self._module_loss, module, known[hooks.class_name(base)], check)
+                stack.enter_context(method_of_base(module, base, "forward", forward))
+            yield bool(found)
+
+    def _module_loss(
+        self,
+        module: Any,
+        known: KnownLoss,
+        check: Any,
+        stock: Callable[..., Tensor],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        order = "acts", "labels", "act_lens", "label_lens"
+        given = dict(zip(order, args, strict=False)) | kwargs
+        reductions: dict[Any, Any] = {
+            None: lambda costs: costs,
+            "none": lambda costs: costs,
+            "sum": Tensor.sum,
+        }
+        reductions |= {"mean": Tensor.mean} if known.mean_is_over_batch else {}
+        is_usual = (
+            len(args) <= 4 and given.keys() == set(order) and getattr(module, "fused_log_softmax", True)
+        )
+        if not is_usual or module.reduction not in reductions:
+            return stock(*args, **kwargs)
+        options = {name: getattr(module, name) for name in known.options}
+        logits, *indices = (given[name] for name in order)
+        if check is not None:
+            check(logits, options)
+        costs = self.costs([logits], indices, **options)
+        fastemit_lambda = (options | self.options).get("fastemit_lambda")
+        if known.scales_with_fastemit and fastemit_lambda:
+            costs = with_gradient_of(costs * (1 + fastemit_lambda), costs)
+        reduced: Tensor = reductions[module.reduction](costs)
+        return reduced
+
+
+def _fused_source(
+    joint: Module,
+    fused: route.Fused,
+    encoder_out: Tensor,
+    predictor_out: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+) -> Source:
+    return FusedSource(
+        joint, route.Fused(encoder_out, predictor_out, weight, bias, fused.options, fused.finish)
+    )
+
+
+def _joined(views: Sequence[deferred.View | None]) -> deferred.View | None:
+    """The first view, if all are of one source's same frames, and side by side hold its entries in order."""
+    first, start = views[0], 0
+    for view in views:
+        if first is None or view is None or (view.source, view.frames) != (first.source, first.frames):
+            return None
+        if view.entries.start != start:
+            return None
+        start += len(view.entries)
+    return first if first is not None and start == first.source.width else None
+
+
+def _known_base(module: Module, known: Mapping[str, KnownLoss]) -> type | None:
+    """The class from which a module inherits a known loss, if its code and attributes are still as known."""
+    for base in type(module).__mro__:
+        name = hooks.class_name(base)
+        if name in known and hooks.is_from(getattr(base, "forward", None), name.partition(".")[0]):
+            return base if all(hasattr(module, a) for a in (*known[name].options, "reduction")) else None
+    return None

@@ -1,0 +1,1 @@
+"""Joints that are given as modules: whether each can be fused or tiled, and the loss that follows."""

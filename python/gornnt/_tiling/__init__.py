@@ -1,1 +1,0 @@
-"""The tiled loss, which calls any joiner on tiles of cells."""
