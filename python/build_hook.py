@@ -80,9 +80,11 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             if file.is_file() and file.name.upper().startswith(("LICENSE", "NOTICE", "COPYING"))
         }
         files["The Go fonts"] = Path(folders["golang.org/x/image"], "font/gofont/ttfs/README")
+        texts = {name: file.read_text(encoding="utf-8") for name, file in files.items()}
         # FreeType offers a choice of two licences, and its LICENSE file only points to them.
-        files["The FreeType License"] = Path(folders["github.com/golang/freetype"], "licenses/ftl.txt")
-        return "\n".join(f"==== {name} ====\n\n{f.read_text(encoding='utf-8')}" for name, f in files.items())
+        freetype = Path(folders["github.com/golang/freetype"], "licenses/ftl.txt")
+        texts["The FreeType License"] = freetype.read_text(encoding="latin-1")
+        return "\n".join(f"==== {name} ====\n\n{text}" for name, text in texts.items())
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if sys.platform != "linux" or platform.machine() not in GOARCH or platform.libc_ver()[0] != "glibc":
