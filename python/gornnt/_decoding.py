@@ -32,7 +32,7 @@ def align(
     """Each utterance's best (Viterbi) path, in the lattice of the loss that has the same arguments."""
     check_names("align", options)
     indices = targets, logit_lengths, target_lengths
-    return alignment(_decode(operators.align_labels, logits, indices, dict(options, blank=blank)))
+    return alignment(_decode(operators.align_labels, logits, indices, {**options, "blank": blank}))
 
 
 @takes_options
@@ -47,7 +47,7 @@ def posteriors(
     """Each arc's probability, in the lattice of the loss that has the same arguments."""
     check_names("posteriors", options)
     indices = targets, logit_lengths, target_lengths
-    return Posteriors(*_decode(operators.posteriors, logits, indices, dict(options, blank=blank)))
+    return Posteriors(*_decode(operators.posteriors, logits, indices, {**options, "blank": blank}))
 
 
 @takes_options

@@ -68,7 +68,13 @@ def rnnt_loss(
         RuntimeError: For a bad tensor, value or combination. The message names it.
     """
     check_names("rnnt_loss", options)
-    chosen = dict(options, blank=blank, clamp=clamp, reduction=reduction, fused_log_softmax=fused_log_softmax)
+    chosen = {
+        "blank": blank,
+        "clamp": clamp,
+        "reduction": reduction,
+        "fused_log_softmax": fused_log_softmax,
+        **options,
+    }
     return stored_loss(LOGITS, (logits,), (targets, logit_lengths, target_lengths), chosen)
 
 

@@ -275,25 +275,26 @@ DROPOUTS = {
 @pytest.mark.parametrize("kind", DROPOUTS)
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 def test_lora_with_dropout_is_fused(device, kind, dropout):
-    """The masks are not PyTorch's, so this compares the mean and the spread of the cost and a gradient."""
-    module, arguments = wrapped(DROPOUTS[kind](0.4), device, dropout=dropout), inputs(device)
+    """The masks are not PyTorch's, so this compares means and spreads over many copies of one utterance."""
+    module, copies = wrapped(DROPOUTS[kind](0.4), device, dropout=dropout, reduction="none"), 1000
     module.linear.adapter[-1].weight.data *= 4
+    arguments = [t[:1].expand(copies, *t.shape[1:]).clone() for t in inputs(device)]
 
-    def unfused(module, *arguments):
-        return stored_loss(
-            lambda e, p: module.linear(nn.functional.dropout((e + p).tanh(), dropout)), *arguments
-        )
+    def unfused(*arguments):
+        def joint(e, p):
+            return module.linear(nn.functional.dropout((e + p).tanh(), dropout))
+
+        return stored_loss(joint, *arguments, reduction="none")
 
     def draws(loss):
-        costs = (loss(module, *arguments) for _ in range(300))
-        weight = module.linear.adapter[1].weight
-        return torch.stack(
-            [torch.cat([c.detach()[None], torch.autograd.grad(c, weight)[0].flatten()]) for c in costs]
+        costs = loss(*arguments)
+        return torch.cat(
+            [costs.detach()[:, None], torch.autograd.grad(costs.sum(), arguments[0])[0][:, 0]], 1
         )
 
-    got, want = draws(nn.Module.__call__), draws(unfused)
-    assert ((got.mean(0) - want.mean(0)).abs() < 4 * want.std(0) * (2 / 300) ** 0.5).all()
-    assert (got.std(0) / want.std(0)).log().abs().max() < 0.25
+    got, want = draws(module), draws(unfused)
+    assert ((got.mean(0) - want.mean(0)).abs() < 4 * want.std(0) * (2 / copies) ** 0.5).all()
+    assert (got.std(0) / want.std(0)).log().abs().max() < 0.2
 
 
 def test_two_adapters_with_dropout_are_tiled_only_in_training():

@@ -163,6 +163,8 @@ class _AcceptsLossKwargs:
 def _with_share_of_items(output: Any, labels: Tensor, items: Any) -> Any:
     """For a Trainer that was made before the patch, and so leaves the division to the model."""
     share = labels.ne(-100).sum() / torch.as_tensor(items, device=labels.device).sum().clamp(min=1)
+    if isinstance(output, Tensor):
+        return output * share.to(output.device)
     if isinstance(output, Mapping):
         output["loss"] = output["loss"] * share.to(output["loss"].device)  # type: ignore[index]
         return output

@@ -95,6 +95,10 @@ def is_the_users(function: Any) -> bool:
     return function is not None and not hooks.is_from(_without_partials(function)[0], PACKAGE)
 
 
+def _our_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: keywords[name] for name in CALL_OPTIONS if keywords.get(name) is not None}
+
+
 def _nemotrons_lengths(config: Any, labels: Tensor, encoder_outputs: Any) -> dict[str, Any]:
     """Parakeet's models count frames and labels themselves, each by its own padding. Nemotron's do not."""
     if encoder_outputs.attention_mask is None:
@@ -120,9 +124,6 @@ def call(
         if "encoder_outputs" in given:
             given |= _nemotrons_lengths(model.config, given["labels"], given.pop("encoder_outputs"))
             given |= {"reduction": forwarded["reduction"]} if "reduction" in forwarded else {}
-        passed = _without_partials(function)[1] | given
-        step.options = {
-            name: passed[name] for name in CALL_OPTIONS if passed.get(name) is not None
-        } | step.options
+        step.options = _our_options(_without_partials(function)[1]) | step.options | _our_options(given)
     with _computed_by(step):
         return function(*args, **given)

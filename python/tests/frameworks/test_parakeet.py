@@ -170,6 +170,13 @@ def test_a_damaged_manifest_is_read_or_refused(tmp_path):
     assert outcomes == {True, "refused"}
 
 
+@pytest.mark.filterwarnings("error:.*cannot be fused")
+def test_the_lora_benchmark(run, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    line = f"{lines('python bench/lora')[0]} --config {MODEL}/config.json --seconds 0.5 --batch 2"
+    assert [row.split("|")[2].strip().isdigit() for row in run(line).splitlines()[-3:]] == [True] * 3
+
+
 def test_the_benchmark_survives_running_out_of_memory(run, monkeypatch):
     stock = tiny.transformers.ParakeetForTDT.get_audio_features
 
