@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._joints import route, trial
 from .._ops.dispatch import outside_compiler
-from .._tiled.state import Modes, agree, tolerance
+from .._tiled.state import Modes, Snapshot, agree, tolerance
 from .replace import within
 
 
@@ -27,6 +27,8 @@ class Source:
     def __init__(self, owner: Module, inputs: tuple[Tensor, Tensor]) -> None:
         self.owner, self.inputs, self.modes = owner, inputs, Modes(inputs[0])
         self.logits: Tensor | None = None
+        self.has_loss = False
+        """Whether a loss has been computed without the logits, so that its gradient will not pass them."""
         self.suspect: str | None = None
         """What the warning should name if the logits are used, where the step knows better than the use."""
 
@@ -94,21 +96,24 @@ class TiledSource(Source):
     ) -> None:
         super().__init__(owner, inputs)
         self.joint, self.first_cell = joint, first_cell
+        self.snapshot = Snapshot(joint.modules(), first_cell.device)
         self.tensors = [
             *inputs,
             *(p for part in joint.parts for p in part.parameters() if type(p) is torch.nn.Parameter),
         ]
         self.width, self.dtype = len(first_cell), first_cell.dtype
 
-    def _unchanged(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        """Calls a function that runs the joint's code, if that still computes what it did."""
+    def _as_it_was(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Calls a function that runs the joint's code, with the modes and adapters of its call."""
+        modules = self.joint.modules()
 
         def checked(*tensors: Tensor) -> Tensor:
-            now = trial.first_cell(self.joint.call, self.joint.modules(), *self.inputs)
+            cell = trial.first_cell(self.joint.call, modules, *self.inputs)
+            # The same kernels compute it on the same shapes, so 16 bits need no tolerance of their own.
             if (
-                now is None
-                or len(now) != self.width
-                or not agree(now, self.first_cell, tolerance([self.dtype]))
+                cell is None
+                or len(cell) != self.width
+                or not agree(cell, self.first_cell, tolerance([torch.float32]))
             ):
                 raise RuntimeError(
                     f"{type(self.owner).__name__} has changed between its call and the use of its logits, "
@@ -116,11 +121,16 @@ class TiledSource(Source):
                 )
             return function(*tensors)
 
-        result: Tensor = within(self.owner, checked, *tensors)
+        now = Snapshot(modules, self.first_cell.device)
+        self.snapshot.restore_attributes()
+        try:
+            result: Tensor = within(self.owner, checked, *tensors)
+        finally:
+            now.restore_attributes()
         return result
 
     def _compute(self, encoder: Tensor, predictor: Tensor) -> Tensor:
-        return self._unchanged(self.joint.call, encoder, predictor)
+        return self._as_it_was(self.joint.call, encoder, predictor)
 
     def costs(self, frames: int, indices: Sequence[Tensor], options: Mapping[str, Any]) -> Tensor:
         def tiled(*inputs: Tensor) -> Any:
@@ -128,8 +138,7 @@ class TiledSource(Source):
                 self.joint.call, self.joint.parts, *inputs, *indices, reduction="none", **options
             )
 
-        with self.modes.entered():
-            return self._unchanged(tiled, self.inputs[0][:, :frames], self.inputs[1])
+        return self._as_it_was(tiled, self.inputs[0][:, :frames], self.inputs[1])
 
     def backward(self, logits: Tensor, grad: Tensor) -> Sequence[Tensor | None]:
         # The joint's code may use any tensor, so only a whole backward pass finds them all.
@@ -257,6 +266,11 @@ class DeferredLogits(Tensor):
             # transformers drops the columns of a decoding step so, and those of a batch with no labels too.
             if func is Tensor.squeeze and args[1:] == (2,):
                 return args[0]
+            if func in (Tensor.register_hook, Tensor.retain_grad) and args[0].deferred_view.source.has_loss:
+                raise RuntimeError(
+                    f"{func.__name__} came after a patched model had computed its loss without these logits, "
+                    "so that loss's gradient will not pass them: call it in a forward hook on the joint"
+                )
             if func in _DEFERRED and (result := args[0]._then(func, args[1:], kwargs)) is not None:
                 return result
         name = getattr(func, "__name__", str(func))

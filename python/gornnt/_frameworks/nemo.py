@@ -49,11 +49,13 @@ def _check_width(joint: Any, logits: Tensor, options: dict[str, Any]) -> None:
         check_tdt_width(logits.shape[-1], joint._vocab_size + 1, options["durations"])
 
 
-def _reduce(loss: Any, stock: Callable[..., Tensor], losses: Any, target_lengths: Any) -> Tensor:
+def _reduce(step: Step, loss: Any, stock: Callable[..., Tensor], losses: Any, target_lengths: Any) -> Tensor:
     if loss.reduction not in ("mean", "mean_volume"):
         return stock(losses, target_lengths)
     if isinstance(losses, list):  # the sub-batches of fuse_loss_wer
         losses, target_lengths = torch.cat(losses), torch.cat(target_lengths)
+    if step.is_in_new_checkpoint():
+        step.refuse_division_by_zero(target_lengths, loss.reduction)
     return per_label(losses, target_lengths, loss.reduction)
 
 
@@ -127,7 +129,7 @@ def _in_step(model: Any, settings: Settings) -> Iterator[Step]:
         for module in dict.fromkeys(m for loss in losses for m in loss.modules()):
             if base := _wrapper_base(module):
                 stack.enter_context(
-                    method_of_base(module, base, "reduce", functools.partial(_reduce, module))
+                    method_of_base(module, base, "reduce", functools.partial(_reduce, step, module))
                 )
         stack.enter_context(shadowed(model, joint=StandIn(joint, call_joint)))
         yield step

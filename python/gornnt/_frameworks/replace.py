@@ -24,6 +24,10 @@ def shadowed(module: Module, **attributes: Any) -> Iterator[None]:
                 del own[name]
                 if name in hidden:
                     own[name] = hidden[name]
+            elif (
+                type(value) is StandIn and vars(module)["_modules"].get(name) is value
+            ):  # it has put back what it found
+                module._modules[name] = value._stand_in_module
 
 
 class Uncompiled:

@@ -57,9 +57,10 @@ def per_label(costs: Tensor, label_counts: Tensor, reduction: str) -> Tensor:
     return costs.sum() / label_counts.sum().clamp(min=1)
 
 
-def _is_in_function() -> bool:
-    """Whether this is the forward of an autograd.Function, such as that of reentrant checkpointing."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def _checkpoints() -> tuple[bool, bool]:
+    """Whether this may be in a checkpoint: under saved-tensor hooks, or in an autograd.Function's forward."""
+    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return dispatch.may_be_checkpointed(), in_function
 
 
 class Step:
@@ -67,12 +68,38 @@ class Step:
         self.options, self.batches = dict(settings.options), settings.batches
         self.suspect: str | None = None
         """Says that the loss is not the framework's own, which is then the likely user of the logits."""
-        self.has_logits = self.has_loss = False
-        self.note_checkpoints()
+        self.has_logits = self.has_loss = self._was_checkpointed = False
+        self._of_the_call: dict[str, Any] = {}
+        self._checkpoints = _checkpoints()
 
-    def note_checkpoints(self) -> None:
-        """A checkpoint that begins after this calls the joint again in backward, when the step has ended."""
-        self._checkpoints = dispatch.may_be_checkpointed(), _is_in_function()
+    @contextlib.contextmanager
+    def entered(self, options: dict[str, Any]) -> Iterator[None]:
+        """For a call of the model's forward with options of its own, which may lie within another."""
+        before = self._of_the_call, self._checkpoints
+        self._of_the_call, self._checkpoints = self._of_the_call | options, _checkpoints()
+        try:
+            yield
+        finally:
+            self._of_the_call, self._checkpoints = before
+
+    def is_in_new_checkpoint(self) -> bool:
+        """Backward runs a checkpoint that began within the step again, when the step has ended.
+
+        That is the stock code, so forward must be too.
+        """
+        is_new = self._checkpoints != _checkpoints()
+        self._was_checkpointed |= is_new
+        return is_new
+
+    def refuse_division_by_zero(self, label_counts: Tensor, reduction: object) -> None:
+        """For a reduction that the stock code has to make."""
+        if (reduction == "mean" and not label_counts.all()) or (
+            reduction == "mean_volume" and not label_counts.any()
+        ):
+            raise RuntimeError(
+                "a transcript is empty, and in a checkpoint the framework's own loss would divide by its "
+                "count of labels: compute the loss outside the checkpoint"
+            )
 
     def report(self, joint: Module, unfused: route.Unfused) -> None:
         if self.batches is not None:
@@ -85,7 +112,7 @@ class Step:
         """Why a call of the joint must return real logits, whatever it computes."""
         if not hooks.is_from(type(joint).__call__, "torch."):
             return f"{type(joint).__name__} has a __call__ of its own"
-        if self._checkpoints != (dispatch.may_be_checkpointed(), _is_in_function()):
+        if self.is_in_new_checkpoint():
             return f"{type(joint).__name__} is called in a checkpoint or under saved-tensor hooks"
         return hooks.users_hook([joint])
 
@@ -130,10 +157,20 @@ class Step:
         return DeferredLogits.whole(source)
 
     @dispatch.outside_compiler
-    def costs(self, parts: Sequence[Tensor], indices: Sequence[Tensor], **options: Any) -> Tensor:
-        """Each utterance's cost. The logits are `parts` side by side, and `options` are the framework's."""
+    def costs(
+        self,
+        parts: Sequence[Tensor],
+        indices: Sequence[Tensor],
+        own: Mapping[str, Any],
+        passed: Mapping[str, Any],
+    ) -> Tensor:
+        """Each utterance's cost. The logits are `parts` side by side.
+
+        `own` is the framework's options. Those of the patch replace them, then those that were `passed` to
+        its loss function, and then those of the model's call.
+        """
         self.has_loss = True
-        options |= self.options
+        options = {**own, **self.options, **passed, **self._of_the_call}
         view = _joined([deferred.pending(part) for part in parts])
         if self.batches is not None:
             if view is None or not isinstance(view.source, FusedSource):
@@ -144,19 +181,20 @@ class Step:
             # DistributedDataParallel looks at the output's graph to see which parameters will get gradients.
             return torch.stack([t[:0].sum().float() for t in view.source.tensors]).sum().expand(view.shape[0])
         if view is not None:
-            return view.source.costs(view.frames, indices, options)
+            view.source.has_loss = True
+            with view.source.modes.entered(and_grad_mode=True):
+                return view.source.costs(view.frames, indices, options)
         real = [deferred.computed(part, "a loss that takes only a slice of them") for part in parts]
         logits = torch.cat(real, -1) if len(real) > 1 else real[0]
         indices = indices[0], for_each_transcript(indices[1], logits), indices[2]
         return stored_loss(LOGITS, [logits], indices, options | {"reduction": "none"})
 
     def check_options_were_used(self) -> None:
-        """For the end of a step, in which a loss of the user's own would have ignored them."""
-        unused = sorted(self.options.keys() - names(BudgetOptions))
+        """For the end of a step, in which another loss than ours would have ignored them."""
+        unused = sorted((self.options | self._of_the_call).keys() - names(BudgetOptions))
         if unused and self.has_logits and not self.has_loss:
-            raise TypeError(
-                f"{unused[0]} was given, but the model's loss is not the framework's own, which takes it"
-            )
+            why = "runs in a checkpoint" if self._was_checkpointed else "is not the framework's own"
+            raise TypeError(f"{unused[0]} was given, but the model's loss {why}, and so would ignore it")
 
     @contextlib.contextmanager
     def computing(
@@ -194,17 +232,21 @@ class Step:
             "none": lambda costs: costs,
             "sum": Tensor.sum,
         }
-        reductions |= {"mean": Tensor.mean} if known.mean_is_over_batch else {}
+        if known.mean_is_over_batch:
+            reductions |= {
+                "mean": Tensor.mean,
+                "mean_volume": lambda c: per_label(c, given["label_lens"], "mean_volume"),
+            }
         is_usual = (
             len(args) <= 4 and given.keys() == set(order) and getattr(module, "fused_log_softmax", True)
         )
-        if not is_usual or module.reduction not in reductions:
+        if not is_usual or module.reduction not in reductions or self.is_in_new_checkpoint():
             return stock(*args, **kwargs)
         options = {name: getattr(module, name) for name in known.options}
         logits, *indices = (given[name] for name in order)
         if check is not None:
             check(logits, options)
-        costs = self.costs([logits], indices, **options)
+        costs = self.costs([logits], indices, options, {})
         fastemit_lambda = (options | self.options).get("fastemit_lambda")
         if known.scales_with_fastemit and fastemit_lambda:
             costs = with_gradient_of(costs * (1 + fastemit_lambda), costs)

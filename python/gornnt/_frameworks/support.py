@@ -1,7 +1,9 @@
 """What a framework's adapter is, and what the adapters share."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.nn import Module
 
 from .._joints import hooks, route
 from .._ops.dispatch import outside_compiler
+from .._tiled import sharding
 from .replace import StandIn, shadowed
 from .step import Step
 
@@ -98,6 +101,20 @@ def _are_lattice_sides(encoder: object, predictor: object) -> bool:
     return broadcasts and encoder.numel() > 0 and predictor.numel() > 0
 
 
+def _called_by_peft(joint: Any, args: Any, kwargs: Any) -> Module:
+    """The joint, or if it is among PEFT's modules_to_save, the copy to which the wrapper hands this call."""
+    is_wrapper = hooks.class_name(type(joint)) == "peft.ModulesToSaveWrapper" and hooks.runs_code_of(
+        joint, "peft."
+    )
+    if not is_wrapper or hooks.users_hook([joint]) or sharding.is_unit(joint):
+        return cast(Module, joint)
+    with contextlib.ExitStack() as stack:
+        for copy in (joint.original_module, *joint.modules_to_save.values()):
+            stack.enter_context(shadowed(copy, _compiled_call_impl=lambda *_, copy=copy, **__: copy))
+        called: Module = joint.forward(*args, **kwargs)
+    return called
+
+
 def broadcasting_joint(
     step: Step,
     joint: Module,
@@ -114,7 +131,7 @@ def broadcasting_joint(
         split_known: Splits the framework's own joint, or gives None for any other.
     """
 
-    def split(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, route.Joint]:
+    def split(joint: Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, route.Joint]:
         given = dict(zip(order, args, strict=False)) | kwargs
         encoder, predictor = (given[name] for name in sides)
         if known := split_known(joint, encoder, predictor):
@@ -136,6 +153,7 @@ def broadcasting_joint(
             return step.own_code(
                 joint, f"{type(joint).__name__} is given more than its two inputs", *args, **kwargs
             )
-        return step.logits(joint, split, *args, **kwargs)
+        called = _called_by_peft(joint, args, kwargs)
+        return step.logits(called, functools.partial(split, called), *args, **kwargs)
 
     return StandIn(joint, outside_compiler(call_joint))

@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from . import deferred, transformers_loss
 from .replace import Uncompiled, shadowed
 from .step import Settings, Step
 from .support import Framework, broadcasting_joint, has_formula, unsupported
-from .transformers_loss import CALL_OPTIONS, PACKAGE
+from .transformers_loss import CALL_OPTIONS, LOSS_FUNCTION, PACKAGE
+from .transformers_trainer import ACCEPTS_LOSS_KWARGS, ITEMS, Division, users_forwards
 
 _SIDES = "encoder_hidden_states", "decoder_hidden_states"
-_ITEMS = "num_items_in_batch"
 
 
 def _check(model: Any) -> None:
@@ -49,25 +48,22 @@ def _split_known(joint: Any, encoder: Tensor, predictor: Tensor) -> tuple[Tensor
 
 @contextlib.contextmanager
 def _in_step(
-    model: Any, settings: Settings, options: dict[str, Any], kwargs: dict[str, Any]
-) -> Iterator[None]:
+    model: Any, settings: Settings, options: dict[str, Any], kwargs: dict[str, Any], has_labels: bool = True
+) -> Iterator[Step]:
     """Begins a step, or goes on with the one that a subclass's forward has begun."""
-    if "_gornnt_step" in vars(model):
-        step, function = model._gornnt_step
-        step.note_checkpoints()
-    else:
-        step, function = Step(settings), transformers_loss.configured(model)
-    if transformers_loss.is_the_users(function):
+    step: Step = vars(model).get(transformers_loss.STEP, (None,))[0] or Step(settings)
+    replaced: dict[str, Any] = {transformers_loss.STEP: (step, kwargs)}
+    replaced |= LOSS_FUNCTION.shadows(model, step, kwargs)
+    if has_labels or model.training:  # otherwise this is most likely decoding, which wants the logits
+        replaced["joint"] = broadcasting_joint(
+            step, model._modules["joint"], PACKAGE, _SIDES, _SIDES[::-1], _split_known
+        )
+    if transformers_loss.is_the_users(LOSS_FUNCTION.configured(model)):
         step.suspect = "the model's loss_function is not the one of transformers, and uses the joint's logits"
-    joint = broadcasting_joint(step, model._modules["joint"], PACKAGE, _SIDES, _SIDES[::-1], _split_known)
-    loss = functools.partial(transformers_loss.call, step, model, function, kwargs)
-    before, step.options = step.options, step.options | options
-    try:
-        with shadowed(model, joint=joint, _loss_function=loss, _gornnt_step=(step, function)):
-            yield
-        step.check_options_were_used()
-    finally:
-        step.options = before
+    with shadowed(model, **replaced), step.entered(options):
+        yield step
+        if has_labels:
+            step.check_options_were_used()
 
 
 def _labels(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,15 +111,9 @@ def _replace_deferred(output: Any, keep: bool) -> Any:
     return output
 
 
-def _users_forwards(model: Any) -> list[Any]:
-    """The forward methods of the user's subclasses, from the outermost in."""
-    forwards = (vars(kind).get("forward") for kind in type(model).__mro__)
-    return [f for f in forwards if f and not hooks.is_from(f, (PACKAGE, "torch.", "gornnt."))]
-
-
 def _may_read_output(model: Any, output: Any) -> bool:
     """Whether code that belongs to the model gets the output after the patch has, and may want its logits."""
-    forwards = _users_forwards(model)
+    forwards = users_forwards(model)
     if forwards and (type(output) is tuple or type(model).forward is forwards[0]):
         return True
     wrapper = vars(model).get("forward")
@@ -134,60 +124,33 @@ def _may_read_output(model: Any, output: Any) -> bool:
     return hooks.users_hook([model]) is not None
 
 
-def _counts_items_itself(model: Any) -> bool:
-    """Whether a subclass or a loss function of the user's names Trainer's count, and so divides by it."""
-    function = vars(model).get("_loss_function")
-    for code in (*_users_forwards(model), getattr(function, "func", function)):
-        code = getattr(code, "__code__", None)
-        if code is not None and (_ITEMS in code.co_varnames or _ITEMS in code.co_consts):
-            return True
-    return False
-
-
-class _AcceptsLossKwargs:
-    """Tells Trainer to divide the loss by the steps of gradient accumulation.
-
-    It takes any forward with ``**kwargs`` to divide by the count of labels in all the steps, which these
-    losses never do. A model may still set the attribute itself.
-    """
-
-    def __get__(self, model: Any, owner: type) -> Any:
-        for kind in owner.__mro__:
-            if (value := vars(kind).get("accepts_loss_kwargs", self)) is not self:
-                return value
-        if model is None or "_gornnt_patch" not in vars(model):
-            raise AttributeError("accepts_loss_kwargs")
-        return _counts_items_itself(model)
-
-
-def _with_share_of_items(output: Any, labels: Tensor, items: Any) -> Any:
-    """For a Trainer that was made before the patch, and so leaves the division to the model."""
-    share = labels.ne(-100).sum() / torch.as_tensor(items, device=labels.device).sum().clamp(min=1)
-    if isinstance(output, Tensor):
-        return output * share.to(output.device)
-    if isinstance(output, Mapping):
-        output["loss"] = output["loss"] * share.to(output["loss"].device)  # type: ignore[index]
-        return output
-    return output[0] * share.to(output[0].device), *output[1:]
-
-
 @outside_compiler
-def _finished(model: Any, output: Any, labels: Tensor | None, items: Any, return_logits: bool) -> Any:
-    if items is not None and labels is not None and not model.accepts_loss_kwargs:
-        output = _with_share_of_items(output, labels, items)
+def _settled(model: Any, output: Any, return_logits: bool) -> Any:
     if return_logits or not _may_read_output(model, output):
         return _replace_deferred(output, keep=return_logits)
     return output
 
 
+def _without_labels(
+    model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls a subclass's forward, which may have its labels under another name."""
+    with Uncompiled(_in_step(model, settings, {}, kwargs, has_labels=False)) as step:
+        output = stock(*args, **kwargs)
+    return output if step.has_loss else _replace_deferred(output, keep=True)
+
+
 def _forward(model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     return_logits = kwargs.pop("return_logits", settings.return_logits)
     labels = _labels(stock, args, kwargs)
+    if labels is None:
+        # Compiled or exported decoding must stay one graph.
+        if (torch.compiler.is_compiling() and not model.training) or not users_forwards(model):
+            return stock(*args, **kwargs)
+        return _settled(model, _without_labels(model, stock, settings, *args, **kwargs), return_logits)
+    division = None if kwargs.get(ITEMS) is None else Division(model, kwargs)
     output = _with_loss(model, stock, settings, *args, **kwargs)
-    # A subclass may have found the labels elsewhere. Compiled decoding must stay one graph.
-    if labels is None and (torch.compiler.is_compiling() or not _users_forwards(model)):
-        return output
-    return _finished(model, output, labels, kwargs.get(_ITEMS), return_logits)
+    return _settled(model, output if division is None else division.applied(output, labels), return_logits)
 
 
 def _run_batch(holder: Any, model: Any, settings: Settings, /, *args: Any, **kwargs: Any) -> None:
@@ -203,5 +166,5 @@ FRAMEWORK = Framework(
     {"forward": _forward},
     _run_batch,
     base_methods={"forward": _with_loss},
-    attributes={"accepts_loss_kwargs": _AcceptsLossKwargs()},
+    attributes={"accepts_loss_kwargs": ACCEPTS_LOSS_KWARGS, "loss_function": LOSS_FUNCTION},
 )

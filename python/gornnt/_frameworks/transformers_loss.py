@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,8 @@ from .support import check_tdt_width
 
 PACKAGE = "transformers."
 CALL_OPTIONS = (*names(PatchOptions), "windows")
+STEP = "_gornnt_step"
+"""The attribute in which a model has its step and the keywords of its forward, while the step runs."""
 
 _FUNCTIONS = {"transformers.loss.loss_rnnt": "rnnt_loss", "transformers.loss.loss_tdt": "tdt_loss"}
 # A release whose function takes any other argument keeps its own.
@@ -37,7 +40,7 @@ _replacing = threading.RLock()
 _active = threading.local()
 
 
-def _reduced_costs(step: Step, given: dict[str, Any]) -> Tensor:
+def _reduced_costs(step: Step, given: dict[str, Any], passed: dict[str, Any]) -> Tensor:
     if (reduction := given["reduction"]) not in _REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(_REDUCTIONS)}")
     options = {"blank": given["blank_token_id"]}
@@ -47,20 +50,29 @@ def _reduced_costs(step: Step, given: dict[str, Any]) -> Tensor:
         parts = [given["token_logits"], given["duration_logits"]]
         options |= {"durations": given["durations"], "sigma": given["sigma"]}
         check_tdt_width(sum(part.shape[-1] for part in parts), parts[0].shape[-1], given["durations"])
-    costs = step.costs(
-        parts, [given[name] for name in ("targets", "logit_lengths", "target_lengths")], **options
-    )
+    # The models squeeze away the one column of a batch that has no labels.
+    parts = [part if part.ndim == 4 else part[:, :, None] for part in parts]
+    indices = [given[name] for name in ("targets", "logit_lengths", "target_lengths")]
+    costs = step.costs(parts, indices, options, passed)
     if reduction in ("mean", "mean_volume"):
         return per_label(costs, given["target_lengths"], reduction)
     return costs.mean() if reduction == "mean_batch" else costs.sum() if reduction == "sum" else costs
 
 
 def _replacement(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    if getattr(_active, "step", None) is None:  # another thread's model, which is not patched
+    step: Step | None = getattr(_active, "step", None)
+    if step is None:  # another thread's model, which is not patched
         return stock(*args, **kwargs)
-    given = _signature(stock).bind(*args, **kwargs)
-    given.apply_defaults()
-    return _reduced_costs(_active.step, given.arguments)
+    bound = _signature(stock).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    if step.is_in_new_checkpoint():
+        step.refuse_division_by_zero(given["target_lengths"], given["reduction"])
+        return stock(*args, **kwargs)
+    # The caller, such as ParakeetForTDTLoss, passes on only what it knows. Our options stay in its **kwargs.
+    caller = sys._getframe(1)
+    unknown = caller.f_locals.get("kwargs", {}) if caller.f_globals["__name__"].startswith(PACKAGE) else {}
+    return _reduced_costs(step, given, {n: unknown[n] for n in CALL_OPTIONS if unknown.get(n) is not None})
 
 
 @contextlib.contextmanager
@@ -78,25 +90,15 @@ def _computed_by(step: Step) -> Iterator[None]:
         yield
 
 
-def _without_partials(function: Any) -> tuple[Any, dict[str, Any]]:
+def without_partials(function: Any) -> tuple[Any, dict[str, Any]]:
     keywords: dict[str, Any] = {}
     while isinstance(function, functools.partial):
         function, keywords = function.func, function.keywords | keywords
     return function, keywords
 
 
-def configured(model: Any) -> Any:
-    """The model's loss function. The Nemotron models, and subclasses with new names, have none."""
-    has_one = getattr(model, "loss_type", None) is not None or "_loss_function" in vars(model)
-    return model.loss_function if has_one else None
-
-
 def is_the_users(function: Any) -> bool:
-    return function is not None and not hooks.is_from(_without_partials(function)[0], PACKAGE)
-
-
-def _our_options(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: keywords[name] for name in CALL_OPTIONS if keywords.get(name) is not None}
+    return function is not None and not hooks.is_from(without_partials(function)[0], PACKAGE)
 
 
 def _nemotrons_lengths(config: Any, labels: Tensor, encoder_outputs: Any) -> dict[str, Any]:
@@ -113,17 +115,64 @@ def _nemotrons_lengths(config: Any, labels: Tensor, encoder_outputs: Any) -> dic
 
 
 @outside_compiler
-def call(
+def _call(
     step: Step, model: Any, function: Any, forwarded: dict[str, Any], /, *args: Any, **given: Any
 ) -> Any:
-    """Stands in for the model's loss function. `forwarded` is the keyword arguments of its forward."""
-    if function is None or (step.batches is not None and is_the_users(function)):
+    """Calls the model's loss function. `forwarded` is the keyword arguments of its forward."""
+    if function is None:
         losses = importlib.import_module("transformers.loss.loss_utils").LOSS_MAPPING
         function = losses["ParakeetForTDT" if "token_logits" in given else "ParakeetForRNNT"]
-    if not is_the_users(function):
-        if "encoder_outputs" in given:
-            given |= _nemotrons_lengths(model.config, given["labels"], given.pop("encoder_outputs"))
-            given |= {"reduction": forwarded["reduction"]} if "reduction" in forwarded else {}
-        step.options = _our_options(_without_partials(function)[1]) | step.options | _our_options(given)
+    if "encoder_outputs" in given and not is_the_users(function):
+        given |= _nemotrons_lengths(model.config, given["labels"], given.pop("encoder_outputs"))
+        given |= {"reduction": forwarded["reduction"]} if "reduction" in forwarded else {}
+    step.has_logits = True
     with _computed_by(step):
-        return function(*args, **given)
+        loss = function(*args, **given)
+    step.check_options_were_used()
+    return loss
+
+
+class _LossFunction:
+    """A patched model's loss_function: the one that it had, which during a step ends in our loss."""
+
+    def _hidden(self, kind: type) -> Any:
+        """The attribute that this one hides: a property of transformers, or whatever a subclass has."""
+        found = [vars(base)["loss_function"] for base in kind.__mro__ if "loss_function" in vars(base)]
+        return found[found.index(self) + 1]
+
+    def _stock(self, model: Any) -> Any:
+        hidden = self._hidden(type(model))
+        own = vars(model).get("loss_function")
+        if own is not None and getattr(own, "func", None) is not _call:
+            return own
+        return hidden.__get__(model, type(model)) if hasattr(hidden, "__get__") else hidden
+
+    def configured(self, model: Any) -> Any:
+        """None for the Nemotron models, and for subclasses with new names, which have no transducer loss."""
+        is_the_frameworks = hooks.is_from(getattr(self._hidden(type(model)), "fget", None), PACKAGE)
+        has_one = getattr(model, "loss_type", None) is not None or "_loss_function" in vars(model)
+        return self._stock(model) if has_one or not is_the_frameworks else None
+
+    def __get__(self, model: Any, owner: type) -> Any:
+        if model is None:
+            return self
+        if STEP not in vars(model):
+            return self._stock(model)
+        step, forwarded = vars(model)[STEP]
+        return functools.partial(_call, step, model, self.configured(model), forwarded)
+
+    def shadows(self, model: Any, step: Step, forwarded: dict[str, Any]) -> dict[str, Any]:
+        """What a step must put on the model, if a subclass that was made after the patch hides this."""
+        if type(model).loss_function is self or STEP in vars(model):
+            return {}
+        return {"loss_function": functools.partial(_call, step, model, model.loss_function, forwarded)}
+
+    def __set__(self, model: Any, value: Any) -> None:
+        hidden = self._hidden(type(model))
+        if hasattr(hidden, "__set__"):
+            hidden.__set__(model, value)
+        else:
+            vars(model)["loss_function"] = value
+
+
+LOSS_FUNCTION = _LossFunction()

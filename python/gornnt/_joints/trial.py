@@ -34,9 +34,12 @@ class _Follower(TorchFunctionMode):
         super().__init__()
         self.dependent = weakref.WeakValueDictionary({id(t): t for t in inputs})
         self.reads_values = False
+        self.dropped_rows: list[int] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.dropout:
+            if kwargs["training"] and kwargs["p"] > 0:
+                self.dropped_rows.append(args[0].shape[:-1].numel())
             return args[0]
         result = func(*args, **(kwargs or {}))
         given = {id(t) for t in tree_leaves((args, kwargs))}
@@ -65,6 +68,8 @@ class Outcome(NamedTuple):
     keeps: bool
     changed: str | None
     """A buffer or an attribute that the call changed."""
+    dropped_rows: list[int]
+    """The rows of each tensor that dropout was applied to."""
 
 
 def run(function: Callable[..., Tensor], modules: Sequence[Module], *inputs: Tensor) -> Outcome:
@@ -81,7 +86,9 @@ def run(function: Callable[..., Tensor], modules: Sequence[Module], *inputs: Ten
         logits = None
     result = None
     del copies
-    outcome = Outcome(logits, bool(follower.dependent) or follower.reads_values, snapshot.changed())
+    outcome = Outcome(
+        logits, bool(follower.dependent) or follower.reads_values, snapshot.changed(), follower.dropped_rows
+    )
     snapshot.restore()
     follower.take_back()
     return outcome
@@ -139,6 +146,8 @@ def _obstacle(
         shape = *frames.shape[:2], columns.shape[2], want.shape[3]
         if outcome.logits is None or outcome.logits.shape != shape or want.isnan().any():
             return _MIXES
+        if any(count % outcome.logits.shape[:3].numel() for count in outcome.dropped_rows):
+            return "draws a dropout mask that several cells share"
         got.append(outcome.logits.flatten(0, 2))
     # Other shapes take other kernels, whose roundings differ in every entry.
     within = 2 * tolerance([want.dtype, encoder_out.dtype, autocast_dtype(encoder_out) or want.dtype])

@@ -16,6 +16,11 @@ def is_fsdp1(module: Module) -> bool:
     return _is(module, "FullyShardedDataParallel")
 
 
+def is_unit(module: Module) -> bool:
+    """Whether fully_shard gathers parameters around this module's forward."""
+    return _is(module, "FSDPModule")
+
+
 def forbids_tiles(modules: Sequence[Module]) -> str | None:
     """Names the kind of sharding, if it is one whose backward cannot follow a call for each tile."""
     for module in modules:
@@ -29,7 +34,7 @@ def forbids_tiles(modules: Sequence[Module]) -> str | None:
 def process_groups(modules: Sequence[Module]) -> list[Any]:
     """The groups over which fully_shard has made one of these modules a unit of its own."""
     for module in modules:
-        if _is(module, "FSDPModule"):
+        if is_unit(module):
             cast(Any, module).reshard()
             for parameter in module.parameters():
                 if hasattr(parameter, "device_mesh"):

@@ -51,10 +51,12 @@ class Modes:
         self._kind, self._dtype, self._grad = like.device.type, autocast_dtype(like), torch.is_grad_enabled()
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, and_grad_mode: bool = False) -> Iterator[None]:
+        """With `and_grad_mode`, a no_grad of the caller's holds too."""
+        grad = self._grad and (torch.is_grad_enabled() or not and_grad_mode)
         # With autocast's cache, the gradients that several calls give a weight would be summed in 16 bits.
         autocast = torch.autocast(self._kind, self._dtype, self._dtype is not None, cache_enabled=False)
-        with torch.set_grad_enabled(self._grad), autocast:
+        with torch.set_grad_enabled(grad), autocast:
             yield
 
 
@@ -106,8 +108,7 @@ class Snapshot:
                     return f"{type(module).__name__}.{name}"
         return None
 
-    def restore(self) -> None:
-        self._random.restore()
+    def restore_attributes(self) -> None:
         for module, attributes in self._attributes:
             for name in vars(module).keys() - _REGISTRIES - attributes.keys():
                 del vars(module)[name]
@@ -115,6 +116,10 @@ class Snapshot:
         for container, before in self._contents.values():
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(before)
+
+    def restore(self) -> None:
+        self._random.restore()
+        self.restore_attributes()
         for _, buffer, before in self._buffers:
             if buffer.shape == before.shape:
                 buffer.data.copy_(before)

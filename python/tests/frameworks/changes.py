@@ -30,7 +30,7 @@ def subclass(module, **methods):
 
 
 def penalty(logits):
-    return 0.01 * logits.logsumexp(-1).square().mean()
+    return 0.01 * logits.clone().logsumexp(-1).square().mean()
 
 
 class Subject:
@@ -214,6 +214,12 @@ class Transformers(Subject):
     def partial_passes_options(self):
         self.model.loss_function = functools.partial(self.model.loss_function, reduction="mean_batch")
 
+    def subclass_has_a_loss_method(self):
+        function = self.model.loss_function
+        self.model.__class__ = type(
+            "Own", (type(self.model),), {"loss_function": lambda _, **given: 2 * function(**given)}
+        )
+
     def loss_is_scaled(self):
         self.wrap_loss(lambda stock, **given: 0.3 * stock(**given))
 
@@ -261,6 +267,7 @@ class Transformers(Subject):
         subclass_uses_the_logits: STORED,
         hook_on_the_model_uses_the_logits: STORED,
         partial_passes_options: FUSED,
+        subclass_has_a_loss_method: FUSED,
         loss_is_scaled: FUSED,
         loss_gets_sliced_logits: STORED,
         loss_changes_the_logits_in_place: STORED,

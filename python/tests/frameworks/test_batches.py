@@ -83,10 +83,11 @@ def test_one_recording_with_several_transcripts(name):
     torch.testing.assert_close(got, gornnt.joint_batch(model, *repeated, *text).loss("none"))
 
 
-def test_a_loss_of_the_users_own_is_no_obstacle():
-    stock, model = (gornnt.unpatch(model) for model in twins(tiny_transformers.model))
-    model.loss_function = lambda token_logits, **_: token_logits.sum()
-    assert_same_step(stock, model, CASES["TDT"][1], lambda m, seed: CASES["TDT"][2](m, seed).loss())
+def test_a_wrapped_loss_passes_its_options():
+    model = tiny_transformers.model()
+    stock = model.loss_function
+    model.loss_function = lambda **given: 0.3 * stock(**given, sigma=0.1)
+    assert CASES["TDT"][2](model, 0).sigma == 0.1
 
 
 def test_what_has_no_batch_is_named():

@@ -86,8 +86,10 @@ def test_a_pickle_loads_without_this_package(kind):
 @both
 def test_the_patchs_options_reach_the_loss(kind):
     stock, patched = pair(kind)
-    stock.criterion_transducer = gornnt.RNNTLoss(blank=0, delay_penalty=0.2, fastemit_lambda=0.1)
-    patched.criterion_transducer = gornnt.RNNTLoss(blank=0, fastemit_lambda=0.5)
+    stock.criterion_transducer = gornnt.RNNTLoss(
+        blank=0, reduction="mean_volume", delay_penalty=0.2, fastemit_lambda=0.1
+    )
+    patched.criterion_transducer = gornnt.RNNTLoss(blank=0, reduction="mean_volume", fastemit_lambda=0.5)
     assert_same_step(stock, gornnt.patch(patched, delay_penalty=0.2, fastemit_lambda=0.1), tiny.loss)
 
 

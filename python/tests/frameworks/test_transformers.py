@@ -1,6 +1,7 @@
 import copy
 import functools
 import inspect
+import types
 
 import gornnt
 import pytest
@@ -239,6 +240,33 @@ def test_a_subclass_that_divides_by_trainers_count_keeps_it(tmp_path):
     assert_same_gradients(got[1], want[1], tolerance=1e-3)
 
 
+@pytest.mark.parametrize("change", ["summed", "count dropped"])
+def test_accumulated_steps_give_the_update_of_their_whole_batch(change, tmp_path):
+    class Dropping(transformers.ParakeetForTDT):
+        def forward(self, input_features, attention_mask, decoder_input_ids, labels, **kwargs):
+            kwargs.pop("num_items_in_batch", None)
+            return super().forward(input_features, attention_mask, decoder_input_ids, labels=labels, **kwargs)
+
+    def run(size, steps):
+        model = without_dropout()
+        if change == "summed":
+            model.loss_function = functools.partial(model.loss_function, reduction="sum")
+        else:
+            model.__class__ = Dropping
+        rows = [{key: tensor[1] for key, tensor in tiny.batch().items()}] * 4
+        return trained(
+            tmp_path,
+            gornnt.patch(model),
+            rows,
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=steps,
+        )
+
+    want, got = run(4, 1), run(1, 4)
+    assert got[0] == pytest.approx(want[0], rel=1e-5)
+    assert_same_gradients(got[1], want[1], tolerance=1e-3)
+
+
 def test_an_empty_transcript_under_trainer(tmp_path):
     batch = tiny.batch()
     batch["labels"][0] = tiny.PAD
@@ -393,6 +421,167 @@ def test_an_error_leaves_the_model_whole():
     assert_same_step(stock, patched, tiny.loss)
 
 
+def own_step(model, inputs, around=lambda function, *args: function(*args), **options):
+    """A user's copy of ParakeetForTDT's forward. `around` calls the joint and the loss."""
+    encoded = model.get_audio_features(inputs["input_features"], inputs["attention_mask"])
+    labels = inputs["targets"]
+
+    def joint_and_loss(encoder, decoder):
+        logits = model.joint(
+            encoder_hidden_states=encoder[:, :, None], decoder_hidden_states=decoder[:, None]
+        )
+        lengths = encoded.attention_mask.sum(-1), (labels != tiny.PAD).sum(-1)
+        parts = logits[..., : tiny.BLANK + 1], logits[..., tiny.BLANK + 1 :]
+        return model.loss_function(
+            *parts, labels, *lengths, tiny.BLANK, [0, 1, 2], **{"reduction": "mean_batch"} | options
+        )
+
+    return around(joint_and_loss, encoded.pooler_output, model.decoder(inputs["decoder_input_ids"]))
+
+
+def with_forward(forward, **options):
+    """Stock and patched twins whose class has this forward."""
+
+    def build():
+        model = tiny.model(**options)
+        model.__class__ = type("Own", (type(model),), {"forward": forward})
+        return model
+
+    return twins(build)
+
+
+def with_targets(model, seed):
+    batch = tiny.batch(seed)
+    return model(targets=batch.pop("labels"), **batch)
+
+
+def test_a_forward_whose_labels_have_another_name(routes):
+    stock, patched = with_forward(lambda self, **inputs: own_step(self, inputs))
+    assert_same_step(stock, patched, with_targets)
+    assert routes == {"fused"}
+    plain = with_targets(patched.eval(), 0)
+    assert with_targets(gornnt.patch(patched, delay_penalty=0.5), 0) != plain
+
+
+def test_options_that_reach_the_loss_hold_for_that_call_alone():
+    def forward(self, **inputs):
+        return torch.stack(
+            [own_step(self, inputs, **options) for options in ({}, {"delay_penalty": 0.0}, {})]
+        )
+
+    stock, patched = (model.eval() for model in with_forward(forward))
+    first, second, third = with_targets(gornnt.patch(patched, delay_penalty=0.5), 0)
+    torch.testing.assert_close(second, with_targets(stock, 0)[0])
+    assert first == third != second
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_joint_and_the_loss(reentrant):
+    around = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=reentrant)
+    stock, patched = with_forward(lambda self, **inputs: own_step(self, inputs, around, reduction="mean"))
+    assert_same_step(stock, patched, with_targets)
+    with pytest.raises(RuntimeError, match="a transcript is empty, and in a checkpoint"):
+        patched(**tiny.batch() | {"labels": None, "targets": torch.full((3, 4), tiny.PAD)})
+    with pytest.raises(TypeError, match="delay_penalty was given, but the model's loss runs in a checkpoint"):
+        with_targets(gornnt.patch(patched, delay_penalty=0.5), 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+@pytest.mark.parametrize("activation", ["relu", "mish"])
+def test_a_teachers_logits_are_those_of_their_own_time(activation):
+    def forward(self, **inputs):
+        self.joint.head.enable_adapters(False)
+        with torch.no_grad():
+            teacher = transformers.ParakeetForTDT.forward(self, **inputs).logits
+        self.joint.head.enable_adapters(True)
+        output = transformers.ParakeetForTDT.forward(self, **inputs)
+        output.loss = output.loss + 10 * (output.logits - teacher).square().mean()
+        return output
+
+    assert_same_step(*(with_lora(m, "head") for m in with_forward(forward, hidden_act=activation)), tiny.loss)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+@pytest.mark.parametrize("activation", ["relu", "mish"])
+@pytest.mark.parametrize(
+    "mode",
+    [torch.no_grad, functools.partial(torch.autocast, "cpu", torch.bfloat16)],
+    ids=["no_grad", "autocast"],
+)
+def test_a_loss_that_is_called_in_another_mode_than_the_joint(activation, mode):
+    def build():
+        model = tiny.model(hidden_act=activation)
+        stock = model.loss_function
+
+        def weighted_by_itself(**given):
+            with mode():
+                weight = stock(**given)
+            return weight * stock(**given)
+
+        model.loss_function = weighted_by_itself
+        return model
+
+    assert_same_step(*twins(build), tiny.loss)
+
+
+def test_a_hook_on_the_logits_after_the_loss_is_refused():
+    def forward(self, **inputs):
+        transformers.ParakeetForTDT.forward(self, **inputs).logits.register_hook(torch.sign)
+
+    with pytest.raises(RuntimeError, match="register_hook came after a patched model had computed its loss"):
+        tiny.loss(with_forward(forward)[1], 0)
+
+
+def test_a_joint_that_is_swapped_and_put_back_within_a_step():
+    def forward(self, **inputs):
+        joint, self.joint = self.joint, torch.nn.Identity()
+        self.joint = joint
+        return transformers.ParakeetForTDT.forward(self, **inputs)
+
+    stock, patched = with_forward(forward)
+    assert_same_step(stock, patched, tiny.loss)
+    assert type(patched.joint) is type(stock.joint)
+
+
+def test_dropout_that_cells_share_keeps_its_masks():
+    def build():
+        model = tiny.model()
+
+        class Dropping(type(model.joint)):
+            def forward(self, decoder_hidden_states, encoder_hidden_states):
+                return super().forward(
+                    torch.nn.functional.dropout(decoder_hidden_states), encoder_hidden_states
+                )
+
+        model.joint.__class__ = Dropping
+        return model
+
+    with pytest.warns(UserWarning, match="a dropout mask that several cells share"):
+        assert_same_step(*twins(build), tiny.loss)
+
+
+@pytest.mark.filterwarnings("error:.*cannot be fused")
+def test_a_joint_among_pefts_modules_to_save(routes):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["joint"])
+    models = twins(lambda: peft.get_peft_model(tiny.model(), config))
+    assert_same_training(*models, tiny.loss)
+    with models[0].disable_adapter(), models[1].disable_adapter():
+        torch.testing.assert_close(*(tiny.loss(model, 0) for model in models), rtol=1e-5, atol=0)
+    assert routes == {"fused"}
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be fused")
+def test_stored_logits_of_a_batch_with_no_labels():
+    model, batch = gornnt.patch(tiny.model().eval()), tiny.batch()
+    batch |= {"labels": batch["labels"][:, :0], "decoder_input_ids": batch["decoder_input_ids"][:, :1]}
+    want = model(**batch).loss
+    model.joint.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(model(**batch).loss, want)
+
+
 WINDOWS = torch.tensor([[0, 3], [1, 4], [1, 5], [2, 5]]).expand(3, 4, 2)
 
 
@@ -403,7 +592,17 @@ WINDOWS = torch.tensor([[0, 3], [1, 4], [1, 5], [2, 5]]).expand(3, 4, 2)
     ids=lambda option: [*option][0],
 )
 @pytest.mark.parametrize(
-    "way", ["patch", "call", "partial", "subclass", "call with a hook", "call of a wrapped loss"]
+    "way",
+    [
+        "patch",
+        "call",
+        "partial",
+        "subclass",
+        "wrapper",
+        "forward of its own",
+        "call with a hook",
+        "call of a wrapped loss",
+    ],
 )
 def test_the_options_of_the_loss(option, way):
     if way == "patch" and "windows" in option:
@@ -424,10 +623,20 @@ def test_the_options_of_the_loss(option, way):
         def forward(self, **inputs):
             return super().forward(**inputs, **option)
 
+    class Renaming(transformers.ParakeetForTDT):
+        def forward(self, **inputs):
+            return types.SimpleNamespace(
+                loss=own_step(self, inputs | {"targets": inputs["labels"]}, **option)
+            )
+
     stock, patched = twins(tiny.model)
     function = gornnt.unpatch(patched).loss_function
     if way == "partial":
         patched.loss_function = functools.partial(function, **option)
+    elif way == "wrapper":
+        patched.loss_function = lambda **given: function(**given, **option)
+    elif way == "forward of its own":
+        patched.__class__ = Renaming
     elif way == "subclass":
         patched.__class__ = Passing
     elif way == "call with a hook":
