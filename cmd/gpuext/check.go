@@ -121,16 +121,23 @@ func (c *checkFlags) run(cmd *cobra.Command, paths []string) error {
 
 // specs returns what to check: the paths, the sources of a settings file, or each extension of a setup script.
 func (c *checkFlags) specs(ctx context.Context, cmd *cobra.Command, paths []string, scratch string) ([]build.Spec, error) {
-	if _, err := os.Stat(build.ConfigName); err != nil && len(paths) == 0 && c.config == "" {
-		if _, err := os.Stat(setupScript); err == nil {
-			paths = []string{setupScript}
-		}
+	exists := func(path string) bool {
+		_, err := os.Stat(path)
+		return err == nil
+	}
+	if len(paths) == 0 && c.config == "" && !exists(build.ConfigName) && exists(setupScript) {
+		paths = []string{setupScript}
 	}
 	if slices.ContainsFunc(paths, func(path string) bool { return filepath.Ext(path) == ".py" }) {
 		if len(paths) > 1 || c.config != "" {
 			return nil, errors.New("a setup script names all the sources, so it goes with no other path or settings file")
 		}
 		return c.scriptSpecs(ctx, cmd, paths[0], scratch)
+	}
+	if len(paths) == 1 {
+		if script := filepath.Join(paths[0], setupScript); exists(script) {
+			fmt.Fprintf(cmd.ErrOrStderr(), "note: this checks every source in the folder; 'gpuext check %s' checks those of the build, with its flags\n", script)
+		}
 	}
 	c.given.Sources = paths
 	spec, err := buildSpec(cmd, c.given, c.config)

@@ -106,7 +106,7 @@ func TestCheckRefusals(t *testing.T) {
 		"check k.cu --compiler true++":     "no program true++",
 		"check k.cu --allow compile-error": "no rule",
 		"check k.cu -I nowhere":            "no such folder",
-		"check k.cu --cuda-arch Ampere":    "no compute capability",
+		"check k.cu --cuda-arch 750":       "no compute capability",
 		"check setup.py":                   "setup.py: no such file",
 		"check setup.py k.cu":              "no other path",
 		"check k.cu --format xml":          "text, json or sarif",

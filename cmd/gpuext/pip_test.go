@@ -27,7 +27,7 @@ if torch.cuda.is_available() and CUDA_HOME and shutil.which("nvcc"):
     assert b"release 1" in subprocess.check_output([CUDA_HOME + "/bin/nvcc", "-V"])
     extension = CUDAExtension("m", ["m.cpp", "../kernels/k.cu"], include_dirs=[pathlib.Path(__file__).parent.resolve()], define_macros=[("ANSWER", "answer()")],
                               extra_compile_args={"cxx": ["-O0"], "nvcc": ["-DFROM_FLAG=8", "-gencode=arch=compute_%d%d,code=sm_80" % torch.cuda.get_device_capability()]})
-setup(name="demo", version="1", py_modules=[], ext_modules=[extension], cmdclass={"build_ext": Build.with_options(use_ninja=False)})
+setup(name="demo", version="1", py_modules=[], ext_modules=[extension], cmdclass={"build_ext": Build.with_options(use_ninja=False, parallel=True)})
 `
 
 func uneditedProject(t *testing.T) (root string) {
@@ -92,6 +92,7 @@ func TestCheckTakesASetupScript(t *testing.T) {
 	if !reflect.DeepEqual(et.Files(t, root), before) {
 		t.Error("the project has changed")
 	}
+	buildSays(t, "check .", exitFound, "'gpuext check setup.py'")
 	et.Write(t, "setup.py", "raise ValueError('no README')")
 	buildSays(t, "check setup.py", exitError, "ValueError: no README")
 	et.Write(t, "setup.py", "import setuptools\nsetuptools.setup(name='x', py_modules=[])")

@@ -84,9 +84,9 @@ class BuildExtension(build_ext):
 
     @classmethod
     def with_options(
-        cls, *, no_python_abi_suffix: bool = False, use_ninja: bool = True
+        cls, *, no_python_abi_suffix: bool = False, use_ninja: bool = True, **others: Any
     ) -> type[BuildExtension]:
-        """Takes the options of PyTorch's command. `use_ninja` has no effect: builds work either way."""
+        """Takes the options of PyTorch's command. Only `no_python_abi_suffix` has an effect."""
         return type(cls.__name__, (cls,), {"no_python_abi_suffix": no_python_abi_suffix})
 
     def get_ext_filename(self, fullname: str) -> str:

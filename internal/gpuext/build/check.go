@@ -156,7 +156,7 @@ func (c *checker) lacks(header string) error {
 		}
 		where = "it is not in " + strings.Join(homes, " or ")
 	}
-	return fmt.Errorf("the check needs ROCm's %s, and %s.\nThis puts the headers of ROCm 6.0 where the check looks when neither --hip-headers nor ROCM_HOME is set:\n  %s\n"+
+	return fmt.Errorf("the check needs ROCm's %s, and %s.\nThis puts the headers of ROCm 6.0 (1.9 GB) where the check looks when neither --hip-headers nor ROCM_HOME is set:\n  %s\n"+
 		"Or install ROCm's development packages (rocm-hip-sdk), and set ROCM_HOME", header, where, shellJoin(c.host.HeadersCommand()))
 }
 

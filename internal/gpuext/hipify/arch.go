@@ -52,7 +52,7 @@ func (s *source) learnNVIDIAMacro(name string, forItsValue bool) {
 	}
 }
 
-var computeCapability = regexp.MustCompile(`^(?:sm_)?(\d{1,2})\.?(\d)$`)
+var computeCapability = regexp.MustCompile(`^(?:sm_)?(1\d|[2-9])\.?(\d)$`)
 
 // ParseCUDAArch returns the value of __CUDA_ARCH__ for a compute capability such as 7.5 or sm_75, or 0 for "".
 func ParseCUDAArch(text string) (int, error) {
