@@ -30,7 +30,7 @@ WORDS = jiwer.Compose(
 def collate(processor: Any, utterances: list[Utterance], with_labels: bool = True) -> Any:
     rate = processor.feature_extractor.sampling_rate
     text = [u.text for u in utterances] if with_labels else None
-    return processor([u.samples(rate) for u in utterances], text=text, sampling_rate=rate)
+    return processor([u.recording.samples(rate) for u in utterances], text=text, sampling_rate=rate)
 
 
 def word_error_rate(model: Any, processor: Any, utterances: list[Utterance], batch_size: int) -> float:
@@ -75,7 +75,7 @@ def main() -> None:
     try:
         train = recordings.read(arguments.train)
         test = recordings.read(arguments.test) if arguments.test else []
-    except recordings.RecordingsError as error:
+    except ValueError as error:
         parser.error(str(error))
     for utterances in train, test:
         random.Random(0).shuffle(utterances)

@@ -9,6 +9,7 @@ if _find_spec("torch") is None:
     )
 
 from . import k2
+from ._align.words import Word, align_words
 from ._decoding import align, joint_align, joint_posteriors, posteriors
 from ._joint_batch import JointBatch
 from ._losses import joint_rnnt_loss, lattice_loss, multiblank_loss, rnnt_loss, tdt_loss
@@ -28,7 +29,9 @@ __all__ = [
     "RNNTLoss",
     "Report",
     "TDTLoss",
+    "Word",
     "align",
+    "align_words",
     "joint_align",
     "joint_batch",
     "joint_posteriors",

@@ -53,7 +53,8 @@ def test_the_readmes_commands():
     assert "1.2171" in shell("CGO_ENABLED=0 " + command("README.md", "go run"), ROOT)
     # test_release.py runs this one.
     assert (
-        command("README.md", "pip").strip() == command("docs/internals/release.md", "pip install . ").strip()
+        command("README.md", "pip install . ").strip()
+        == command("docs/internals/release.md", "pip install . ").strip()
     )
     script, tier = command("README.md", "scripts").split()
     assert f"\n{tier}_go() " in (ROOT / script).read_text()

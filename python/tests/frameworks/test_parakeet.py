@@ -101,7 +101,10 @@ def test_a_manifest(tmp_path):
         "duration": 0.125,
     }
     utterances = recordings.read(manifest(tmp_path, whole, part))
-    assert [(u.text, len(u.samples(8000))) for u in utterances] == [("ab c\u00e9", 4000), ("cd", 1000)]
+    assert [(u.text, len(u.recording.samples(8000))) for u in utterances] == [
+        ("ab c\u00e9", 4000),
+        ("cd", 1000),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -120,9 +123,9 @@ def test_a_manifest_selects_the_samples_that_nemo_does(tmp_path, times, samples)
 
     segment = module("nemo.collections.asr.parts.preprocessing.segment")
     (utterance,) = recordings.read(manifest(tmp_path, {"audio_filepath": "talk.wav", "text": "ab", **times}))
-    want = segment.AudioSegment.from_file(str(utterance.path), **times).samples
+    want = segment.AudioSegment.from_file(str(utterance.recording.path), **times).samples
     assert len(want) == samples
-    np.testing.assert_array_equal(utterance.samples(16000), want)
+    np.testing.assert_array_equal(utterance.recording.samples(16000), want)
 
 
 @pytest.mark.filterwarnings("error:the model would learn")
@@ -164,8 +167,8 @@ def test_a_damaged_manifest_is_read_or_refused(tmp_path):
         piece = random.choice([b"", b"null", b"[]", b"\xff", b"\\u0000", b'"', b"-", b"1e999", b"\n"])
         path.write_bytes(whole[:start] + piece + whole[start + random.integers(4) :])
         try:
-            outcomes.add(all(len(u.samples(16000)) >= 1599 for u in recordings.read(path)))
-        except recordings.RecordingsError:
+            outcomes.add(all(len(u.recording.samples(16000)) >= 1599 for u in recordings.read(path)))
+        except recordings.InputError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
 
