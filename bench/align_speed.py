@@ -19,7 +19,9 @@ import safetensors.torch
 import torch
 import transformers  # type: ignore[import-not-found]
 from transformers.audio_utils import mel_filter_bank  # type: ignore[import-not-found]
-from transformers.models.parakeet import feature_extraction_parakeet  # type: ignore[import-not-found]
+from transformers.models.parakeet.feature_extraction_parakeet import (  # type: ignore[import-not-found]
+    ParakeetFeatureExtractor,
+)
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 import gornnt
@@ -30,7 +32,7 @@ RATE = 16000
 FRAMES_PER_SECOND = 12.5
 
 
-class Processor(feature_extraction_parakeet.ParakeetFeatureExtractor):  # type: ignore[misc]
+class Processor(ParakeetFeatureExtractor):  # type: ignore[misc]
     """Parakeet's features without librosa, which only makes the filters, and a tokenizer with no tokens."""
 
     def __init__(self, mels: int) -> None:
