@@ -76,6 +76,8 @@ type Joiner struct {
 	NegativeSlope float64
 	// Report is written by [Loss], [Forward], [Align], [AlignLabels] and [Posteriors]. [Backward] ignores it.
 	Report Report
+
+	forced backend.Sectioning // see backend.ForceSections
 }
 
 // A Report says how much of each utterance's lattice a [Joiner] had to compute.

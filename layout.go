@@ -25,6 +25,7 @@ func (c *call) rows(b *Batch, o *Options) {
 		c.logits(b.Logits)
 	case b.Logits.absent():
 		c.joiner(b.Joiner, o)
+		c.chooseSections(b.Joiner, o)
 		c.limit("the logits' shape", logitDimensions[backend.Padded], c.Batch, c.Frames, c.Columns, c.Vocab)
 	default:
 		c.fail("the batch has both logits and a joiner: give one")
@@ -40,6 +41,27 @@ func (c *call) rows(b *Batch, o *Options) {
 		c.limit("the lattice's shape", "(B, U+1)", c.Batch, c.Columns)
 	case backend.Ranged:
 		c.ranges(b)
+	}
+}
+
+func init() {
+	backend.ForceSections = func(joiner any, size, band int) { joiner.(*Joiner).forced = backend.Sectioning{Size: size, Band: band} }
+}
+
+// chooseSections decides whether a joiner's lattices are too long to be stored. Sections hold only the cells that matter,
+// so they are not for a call that wants every cell.
+func (c *call) chooseSections(j *Joiner, o *Options) {
+	s := j.forced
+	if float64(c.Frames)*float64(c.Columns) >= backend.MinSectionedCells {
+		s = backend.Sectioning{Size: backend.SectionSize, Band: backend.MaxBand}
+	}
+	s.Band, s.OverlapColumns = min(s.Band, c.Columns), 1
+	s.OverlapFrames = slices.Max(slices.Concat([]int{1}, o.Durations, o.BigBlankDurations))
+	if o.Topology == Constrained {
+		s.OverlapColumns = 2
+	}
+	if s.OverlapFrames <= min(backend.MaxSectionedReach, s.Size/2) && c.Layout == backend.Padded && c.Joiner.RefineAbove > 0 {
+		c.Sectioning = s
 	}
 }
 
@@ -88,7 +110,10 @@ func (c *call) scores(b *Batch) {
 
 // limit refuses a shape that is empty or too large. If dimensions ends in V, that size is the vocabulary's.
 func (c *call) limit(name, dimensions string, shape ...int) {
-	cells, sizes := 1.0, shape
+	cells, sizes, most := 1.0, shape, backend.MaxCells
+	if c.Sectioned() {
+		most = backend.MaxSectionedCells
+	}
 	if dimensions[len(dimensions)-2] == 'V' {
 		sizes = shape[:len(shape)-1]
 	}
@@ -99,8 +124,11 @@ func (c *call) limit(name, dimensions string, shape ...int) {
 	case c.err != nil:
 	case slices.Min(shape) < 1:
 		c.fail("%s %s is %s: every size must be at least 1", name, dimensions, formatShape(shape))
-	case cells > backend.MaxCells:
-		c.fail("%s %s is %s, which overflows the limit of %d cells", name, dimensions, formatShape(shape), backend.MaxCells)
+	case cells > float64(most):
+		c.fail("%s %s is %s, which overflows the limit of %d cells", name, dimensions, formatShape(shape), most)
+	case c.Sectioned() && (c.RowCount() > backend.MaxCells || c.Batch*c.Columns > backend.MaxCells/backend.MaxBand):
+		c.fail("%s %s is %s: lattices this long are limited to %d frames, and as many labels, in a batch",
+			name, dimensions, formatShape(shape), backend.MaxCells/backend.MaxBand)
 	case c.Vocab > backend.MaxVocab:
 		c.fail("%s is %s: V is over the limit of %d", name, formatShape(shape), backend.MaxVocab)
 	}
@@ -124,6 +152,9 @@ func (c *call) logitsGradient(t Tensor) backend.Mem {
 func (c *call) cellOutput(name string, t Tensor) backend.Mem {
 	if c.Layout == backend.Packed {
 		return c.output(name, t, c.costType(), "(N)", c.Rows)
+	}
+	if c.err == nil && c.Cells() > backend.MaxCells {
+		c.fail("the posteriors of %d cells are over the limit of %d", c.Cells(), backend.MaxCells)
 	}
 	return c.output(name, t, c.costType(), "(B, T, U+1)", c.Batch, c.Frames, c.Columns)
 }

@@ -175,3 +175,25 @@ func TestABusyWorkspaceIsRefused(t *testing.T) {
 	must(t, s.backward(t, &w))
 	wantResultsOfLoss(t, s)
 }
+
+func TestLongLatticesTakeLittleStateUpToALimit(t *testing.T) {
+	size := func(frames, labels int, threshold *float64) (int, error) {
+		wrap := func(dtype rnnt.DType, shape ...int) rnnt.Tensor { return cpu(t).Wrap(0, dtype, shape...) }
+		state, _, err := rnnt.WorkspaceSize(rnnt.Batch{
+			Joiner: &rnnt.Joiner{
+				Encoder: wrap(rnnt.F32, 1, frames, 8), Predictor: wrap(rnnt.F32, 1, labels+1, 8), Weight: wrap(rnnt.F32, 30, 8), SkipThreshold: threshold,
+			},
+			Targets: wrap(rnnt.I32, 1, labels), LogitLengths: wrap(rnnt.I32, 1), TargetLengths: wrap(rnnt.I32, 1),
+		}, rnnt.Options{})
+		return state, err
+	}
+	if state, err := size(130_000, 51_000, nil); err != nil || state > 3<<30 {
+		t.Errorf("three hours take %d bytes, %v", state, err)
+	}
+	_, err := size(130_000, 51_000, new(0.0))
+	wantError(t, err, rnnt.ErrInvalid, "overflows the limit of 2147418112 cells")
+	_, err = size(600_000, 240_000, nil)
+	wantError(t, err, rnnt.ErrInvalid, "overflows the limit of 137438953472 cells")
+	_, err = size(1<<21, 2000, nil)
+	wantError(t, err, rnnt.ErrInvalid, "limited to 2097088 frames")
+}

@@ -5,6 +5,7 @@ The model is one of transformers' Parakeet transducers, and the transcripts are 
 
 import argparse
 import json
+import random
 import string
 from importlib import import_module
 from pathlib import Path
@@ -37,6 +38,15 @@ def spec_augment(features: Tensor) -> Tensor:
     return masked
 
 
+def corrupt(text: str) -> str:
+    """Replaces, drops or adds to 15% of the words. The wrong words come from the text itself."""
+    words, rng, out = text.split(), random.Random(0), []
+    for word in words:
+        other = rng.choice(words)
+        out += rng.choice([[other], [], [word, other]]) if rng.random() < 0.15 else [word]
+    return " ".join(out)
+
+
 def capture(model: Any, processor: Any, path: Path) -> dict[str, Tensor]:
     rate = processor.feature_extractor.sampling_rate
     inputs = processor(read_audio(path, rate).numpy(), sampling_rate=rate).to(model.device)
@@ -49,7 +59,7 @@ def capture(model: Any, processor: Any, path: Path) -> dict[str, Tensor]:
         encoded = model.get_audio_features(features, inputs.attention_mask)
         tensors["logit_lengths"] = encoded.attention_mask.sum()
         tensors["encoder_out" + suffix] = encoded.pooler_output[0, : tensors["logit_lengths"]]
-    for suffix, words in ("", text), ("_restyled", restyled):
+    for suffix, words in ("", text), ("_restyled", restyled), ("_noisy", corrupt(restyled)):
         targets = processor.tokenizer(words, add_special_tokens=False).input_ids
         history = torch.tensor([[model.config.blank_token_id, *targets]], device=model.device)
         tensors["predictor_out" + suffix] = model.decoder(history)[0]

@@ -10,7 +10,6 @@ from functools import cache, partial
 
 import contenders
 import gornnt
-import shapes
 import torch
 import workloads
 from contenders import Contender
@@ -87,6 +86,16 @@ def _time_in_place(meter: Meter, w: Workload) -> Row:
     return {"ms": milliseconds, "mib": meter.mebibytes(step), "cost": step().item()}
 
 
+def _time_in_graph(meter: Meter, w: Workload) -> Row:
+    batch, graph = w.batch(meter.device), torch.cuda.CUDAGraph()
+    forward = contenders.fused(batch)
+    torch.autograd.grad(forward(), batch.inputs)  # loads the kernels and the BLAS
+    with torch.cuda.graph(graph):
+        cost = forward()
+        torch.autograd.grad(cost, batch.inputs)
+    return {"ms": meter.milliseconds(graph.replay), "cost": cost.item()}
+
+
 def _gradient_error(device: torch.device, w: Workload, contender: Contender) -> Row:
     batch = w.batch(device)
     (got,) = torch.autograd.grad(contender(batch)(), batch.inputs)
@@ -109,7 +118,7 @@ def _control(meter: Meter) -> Row:
 
 
 def _workloads(table: str, on_gpu: bool, args: Namespace) -> list[Workload]:
-    libri = shapes.read_lengths(args.shapes)[:30] if args.shapes else workloads.corpus_lengths(30)
+    libri = workloads.standard_lengths("libri", min(args.batch or 30, 30), args.shapes)
     dtypes = [torch.float16, torch.bfloat16] if on_gpu else [torch.float32]
     losses, joiners = (
         workloads.loss_workloads(libri),
@@ -132,6 +141,10 @@ def _workloads(table: str, on_gpu: bool, args: Namespace) -> list[Workload]:
             return [w for w in joiners if on_gpu or w.name == "libri"]
         case "trained":
             return workloads.trained_workloads(args.trained, dtypes)
+        case "hard":
+            return workloads.hard_workloads(args.trained, dtypes[-1])
+        case "recordings":
+            return workloads.recording_workloads(args.trained, dtypes[-1], on_gpu)
         case "host":
             small = [losses[-1], joiners[0], replace(joiners[0], dropout=0.1, peers=False)]
             return small + [replace(w, one_thread=True, peers=False) for w in small if not args.one_thread]
@@ -152,6 +165,8 @@ def _rows(table: str, meter: Meter, w: Workload, profile: bool) -> Iterator[tupl
         for name, contender in contenders.RECIPES.items():
             yield name, partial(_time, meter, w, contender, profile)
         return
+    if table == "recordings":
+        yield "gornnt, alignment", partial(_time, meter, w, contenders.aligned, profile)
     if unit := TABLES[table].unit:
         units = {
             "floor": partial(_floor, meter, w),
@@ -164,6 +179,8 @@ def _rows(table: str, meter: Meter, w: Workload, profile: bool) -> Iterator[tupl
             yield name, partial(_gradient_error, meter.device, w, contender)
         elif table != "host" or name in ("gornnt", "Apex", "torchaudio"):
             yield name, partial(_time, meter, w, contender, profile)
+    if table == "host" and w.hidden and not w.one_thread and meter.device.type == "cuda":
+        yield "gornnt, in a graph", partial(_time_in_graph, meter, w)
     if table == "layouts" and not w.layout:
         yield "gornnt, in place", partial(_time_in_place, meter, w)
 

@@ -100,8 +100,17 @@ def _unfused(loss: Callable[[Batch], Loss], b: Batch) -> Forward:
 def fused(b: Batch, **options: Any) -> Callable[[], Any]:
     w = b.workload
     options |= {"activation": w.activation, "blank": w.blank, "dropout": w.dropout}
+    if w.adapter_dropout:
+        options["adapter_dropout"] = w.adapter_dropout
     loss: Callable[..., Any] = gornnt.joint_rnnt_loss
     return partial(loss, *b.inputs, *b.indices, durations=w.durations or None, **options)
+
+
+def aligned(b: Batch) -> Forward:
+    """Its result is minus the best path's score."""
+    w = b.workload
+    align: Callable[..., Any] = partial(gornnt.joint_align, *b.inputs, *b.indices, blank=w.blank)
+    return lambda: -align(activation=w.activation, durations=w.durations or None).scores.mean()
 
 
 def _dense_forward(b: Batch) -> Forward:
@@ -131,6 +140,25 @@ def _flash(b: Batch) -> Forward:
     )
     indices = [t.long() for t in b.indices]
     return lambda: loss(joint, encoder, predictor, *indices).mean()
+
+
+def _turbo(b: Batch) -> Forward:
+    """NeMo's turbo_transducer, with its fused output layer, which takes the stored hidden activations."""
+    package, w = "nemo.collections.asr.parts.turbo_transducer.", b.workload
+    log_probs = import_module(package + "rnnt_joint_fused_vocab").rnnt_joint_fused_vocab
+    loss: Callable[..., Tensor] = (
+        import_module(package + "rnnt_loss").TurboRnntLoss(w.blank).forward_from_logprobs
+    )
+    encoder, predictor, weight, bias = b.inputs
+
+    def forward() -> Tensor:
+        hidden = getattr(functional, w.activation)(encoder[:, :, None] + predictor[:, None])
+        scores = log_probs(
+            functional.dropout(hidden, w.dropout), b.targets, b.labels, b.frames, weight, bias, w.blank
+        )
+        return loss(*scores, b.frames, b.labels).mean()
+
+    return forward
 
 
 def _apex_packed(b: Batch) -> Forward:
@@ -249,6 +277,7 @@ def of(w: Workload, on_gpu: bool) -> dict[str, Contender]:
             ("unfused, gornnt", partial(_unfused, _gornnt), on_gpu or not w.trained),
             ("unfused, torchaudio", partial(_unfused, _torchaudio), regular and not brain and not w.trained),
             ("Flash RNN-T", _flash, on_gpu and regular),
+            ("NeMo turbo", _turbo, on_gpu and regular),
             ("Apex", _apex_packed, on_gpu and regular and not brain),
             ("k2 pruned", _k2_pruned, regular),
             ("NeMo", _nemo_tdt, on_gpu and not regular),

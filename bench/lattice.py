@@ -1,7 +1,9 @@
 """Draws a trained joiner's lattice: where its paths go, and the cells whose rows forward computed."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import contenders
 import gornnt
@@ -34,53 +36,62 @@ def computed_cells(batch: Batch) -> tuple[Tensor, float]:
     return mask, report.error_bound.item()
 
 
-def draw(occupancy: Tensor, computed: Tensor, error_bound: float) -> Figure:
-    threshold = 2**-24 / occupancy.shape[1]  # the default skip_threshold
-    figure = Figure((9, 4.2), layout="constrained")
-    axes = figure.subplots()
-    axes.imshow(
-        computed.numpy().T, ListedColormap([BOUNDED, COMPUTED]), vmin=0, vmax=1, origin="lower", aspect="auto"
-    )
-    matters = occupancy.where(occupancy >= threshold, torch.nan)
-    image = axes.imshow(
-        matters.numpy().T, "Blues", LogNorm(threshold / 100, 1), origin="lower", aspect="auto"
-    )
-    title = f"{int(computed.sum()):,} of {computed.numel():,} cells computed ({computed.float().mean():.1%})"
-    axes.set(
-        title=f"{title}; the rest change the cost by at most {error_bound:.1e}",
-        xlabel="frame",
-        ylabel="label",
-    )
+def draw(lattices: dict[str, tuple[Tensor, Tensor, float]]) -> Figure:
+    """Each lattice has a name, its occupancy, the mask of its computed cells, and the error bound."""
+    figure = Figure((1.2 + 5.4 * len(lattices), 4), layout="constrained")
+    panels = figure.subplots(1, len(lattices), squeeze=False)[0]
+    for axes, (name, (occupancy, computed, error_bound)) in zip(panels, lattices.items(), strict=True):
+        threshold = 2**-24 / occupancy.shape[1]  # the default skip_threshold
+        colours, matters = (
+            ListedColormap([BOUNDED, COMPUTED]),
+            occupancy.where(occupancy >= threshold, torch.nan),
+        )
+        axes.imshow(computed.numpy().T, colours, vmin=0, vmax=1, origin="lower", aspect="auto")
+        image = axes.imshow(
+            matters.numpy().T, "Blues", LogNorm(threshold / 100, 1), origin="lower", aspect="auto"
+        )
+        title = f"{name}: {computed.float().mean():.1%} of the cells computed"
+        axes.set(
+            title=f"{title}\nThe rest change the cost by at most {error_bound:.1e}",
+            xlabel="frame",
+            ylabel="label",
+        )
     legend = {
         "computed, and above the threshold": "#3f8fc5",
         "computed, and below it": COMPUTED,
         "only bounded": BOUNDED,
     }
-    axes.legend(
+    panels[0].legend(
         handles=[Patch(color=color, label=label) for label, color in legend.items()], loc="upper left"
     )
     figure.colorbar(image, label="occupancy: the probability that a path visits")
     return figure
 
 
+def lattice_of(w: workloads.Workload) -> tuple[Tensor, Tensor, float]:
+    batch = w.cut(1).batch(torch.device("cpu"))
+    posteriors: Callable[..., Any] = gornnt.joint_posteriors
+    options = {"activation": w.activation, "blank": w.blank, "durations": w.durations or None}
+    arcs = posteriors(*batch.inputs, *batch.indices, **options, skip_threshold=0)
+    return (arcs.blank + arcs.label)[0], *computed_cells(batch)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trained", type=Path, help="a file of capture.py")
+    parser.add_argument("trained", type=Path, nargs="+", help="files of capture.py")
     parser.add_argument("--loss", choices=["regular", "tdt"], default="regular")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/internals/lattice.png")
     args = parser.parse_args()
-    found = workloads.trained_workloads(args.trained, [torch.float32])
-    w = next((w for w in found if bool(w.durations) == (args.loss == "tdt")), None)
-    if w is None:
-        parser.error(f"{args.trained} is of a model with no durations")
-
-    batch = w.cut(1).batch(torch.device("cpu"))
-    encoder, predictor, weight, bias = batch.inputs
-    arcs = gornnt.joint_posteriors(
-        encoder, predictor, weight, bias, *batch.indices,
-        activation=w.activation, blank=w.blank, durations=w.durations or None, skip_threshold=0,
-    )  # fmt: skip
-    draw((arcs.blank + arcs.label)[0], *computed_cells(batch)).savefig(args.out, dpi=110)
+    found = workloads.trained_workloads(args.trained, [torch.float32]) + workloads.hard_workloads(
+        args.trained, torch.float32
+    )
+    lattices = {}
+    for title, name in ("Clean", "parakeet"), ("Noisy", "parakeet-noisy"):
+        if chosen := [w for w in found if w.name == name and bool(w.durations) == (args.loss == "tdt")]:
+            lattices[title + " transcript"] = lattice_of(chosen[0])
+    if not lattices:
+        parser.error("the model has no durations")
+    draw(lattices).savefig(args.out, dpi=100)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def arguments() -> argparse.Namespace:
     add("tables", nargs="*", default=["loss"], help=f"any of {', '.join(TABLES)} (default: loss)")
     add("--device", help="default: cuda where there is one, or else cpu")
     add("--shapes", type=Path, help="a CSV of frames and labels; libri is its first 30 rows")
-    add("--trained", type=Path, help="a file of capture.py, for the trained table")
+    add("--trained", type=Path, nargs="+", help="files of capture.py, for the tables of a trained joiner")
     add("--only", nargs="+", default=[], help="workloads, as long, 'libri float32' or '*tdt*'")
     add("--contenders", nargs="+", default=[], help="as gornnt, apex or 'k2*'")
     add("--no-peers", dest="peers", action="store_false")
@@ -104,8 +104,8 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := set(args.tables) - TABLES.keys():
         parser.error(f"no such table: {', '.join(unknown)}")
-    if "trained" in args.tables and not args.trained:
-        parser.error("the trained table needs --trained FILE, which bench/capture.py writes")
+    if (needy := {"trained", "hard", "recordings"} & set(args.tables)) and not args.trained:
+        parser.error(f"the {min(needy)} table needs --trained FILE, which bench/capture.py writes")
     if args.batch is not None and args.batch < 1:
         parser.error("--batch must be at least 1")
     if args.json and not args.json.parent.is_dir():

@@ -21,6 +21,8 @@ TABLES = {
     "variants": Table("regular", ["ratio"]),
     "joiner": Table("G", ["ms", "ratio", "mib", "computed"]),
     "trained": Table("G", ["ms", "ratio", "mib", "computed"]),
+    "hard": Table("G", ["ms", "ratio", "mib", "computed"]),
+    "recordings": Table("", ["ms", "mib"]),
     "layouts": Table("floor", ["ms", "ratio", "mib"]),
     "pruned": Table("k2 pruned", ["ms", "ratio", "mib"]),
     "host": Table("control", ["ms", "ratio", "mib"]),
@@ -60,7 +62,8 @@ def markdown(name: str, rows: list[Row]) -> str:
     table = TABLES[name]
     lines = [["workload", "contender", *(COLUMNS[c][0].format(unit=table.unit) for c in table.columns)]]
     for row in rows:
-        if row["table"] == name and "absent" not in row:
+        # A joiner's unit shows in the ratios, and needs no row of its own.
+        if row["table"] == name and "absent" not in row and row["contender"] != "G":
             cells = [format(row[c], COLUMNS[c][1]) if c in row else "" for c in table.columns]
             if "failed" in row:
                 cells[0] = "failed: " + row["failed"].replace("|", r"\|")

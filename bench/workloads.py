@@ -2,17 +2,18 @@
 
 import json
 import math
-import random
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from statistics import NormalDist
 from typing import Any
 
 import safetensors.torch
 import torch
-from shapes import Lengths
 from torch import Tensor
+
+Lengths = list[tuple[int, int]]  # each utterance's frames and labels
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Workload:
     activation: str = "relu"
     durations: tuple[int, ...] = ()
     dropout: float = 0.0
+    adapter_dropout: float = 0.0
     layout: str = ""  # of logits: "packed", "sliced", or by default padded and contiguous
     trained: Trained | None = None
     peers: bool = True  # whether they are measured too
@@ -107,25 +109,18 @@ class Workload:
         return Batch(inputs, targets.to(device, torch.int32), frames, labels, self)
 
 
-def corpus_lengths(count: int) -> Lengths:
-    """Lengths with the 5th, 50th and 95th percentiles of LibriSpeech in 500 word pieces."""
-    rng, correlation = random.Random(0), 0.82
-
-    def draw(z: float, low: int, middle: int, high: int) -> int:
-        share = min(max((NormalDist().cdf(z) - 0.5) / 0.45, -1.05), 1.05)
-        return round(middle + share * (high - middle if share > 0 else middle - low))
-
-    lengths = []
-    for _ in range(count):
-        z = rng.gauss(0, 1)
-        other = correlation * z + math.sqrt(1 - correlation**2) * rng.gauss(0, 1)
-        lengths.append((draw(z, 105, 343, 432), draw(other, 22, 71, 98)))
-    return lengths
-
-
-def _uniform(count: int, frames: tuple[int, int], labels: tuple[int, int]) -> Lengths:
-    rng = random.Random(0)
-    return [(frames[1], labels[1])] + [(rng.randint(*frames), rng.randint(*labels)) for _ in range(count - 1)]
+@cache
+def standard_lengths(name: str, batch: int, shapes: Path | None = None) -> Lengths:
+    """The lengths that `rnnt bench` draws for a workload, or for libri those that it reads from a file."""
+    command = ["rnnt", "bench", "--lengths", f"--workloads={name}"]
+    command += [f"--shapes={shapes}"] if shapes else []
+    try:
+        done = subprocess.run([*command, f"--batch={batch}"], stdout=subprocess.PIPE, check=True, text=True)
+    except FileNotFoundError:
+        raise SystemExit("the lengths come from the rnnt command, which `pip install .` installs") from None
+    except subprocess.CalledProcessError as error:  # it has said why
+        raise SystemExit(error.returncode) from None
+    return [(frames, labels) for frames, labels in json.loads(done.stdout)[name]]
 
 
 def loss_workloads(libri: Lengths) -> list[Workload]:
@@ -143,8 +138,8 @@ def joiner_workloads(libri: Lengths, dtypes: Sequence[torch.dtype], activation: 
     shapes = [
         ("small", [(150, 30)] * 8, 500, 512),
         ("libri", libri, 500, 512),
-        ("medium", _uniform(128, (227, 244), (40, 96)), 1024, 640),
-        ("large", _uniform(128, (850, 890), (380, 420)), 1024, 640),
+        ("medium", standard_lengths("medium", 128), 1024, 640),
+        ("large", standard_lengths("large", 128), 1024, 640),
     ]
     return [
         Workload(name, lengths, vocab, dtype, hidden, vocab - 1, activation, peers=dtype == dtypes[0])
@@ -153,46 +148,103 @@ def joiner_workloads(libri: Lengths, dtypes: Sequence[torch.dtype], activation: 
     ]
 
 
-def trained_workloads(path: Path, dtypes: Sequence[torch.dtype]) -> list[Workload]:
-    """From a file of capture.py. The peers run the regular loss in the first type, and TDT in the last."""
-    recordings, options = _read_trained(path)
-    rows, hidden = recordings.weight.shape
-    durations = tuple(options.get("durations") or ())
-    workloads = []
-    for suffix, size, joined in ("", 32, 1), ("-long", 16, 5):
-        utterances = [_join(recordings, first, joined) for first in range(size)]
-        regular = Workload(
-            "parakeet" + suffix,
-            [(len(encoder), len(targets)) for encoder, _, targets in utterances],
-            rows - len(durations),
-            hidden=hidden,
-            blank=options["blank"],
-            activation=options["activation"],
-            trained=replace(recordings, utterances=utterances),
-        )
-        own = replace(regular, vocab=rows, durations=durations)  # the loss that the model was trained with
+def trained_workloads(paths: Sequence[Path], dtypes: Sequence[torch.dtype]) -> list[Workload]:
+    """From files of capture.py. The peers run the regular loss in the first type, and TDT in the last."""
+    capture, workloads = _Capture(paths), []
+    for suffix, size, joined in _TRAINED_SIZES:
+        regular, *tdt = capture.workloads("parakeet" + suffix, capture.recordings(), size, joined)
         workloads += [replace(regular, dtype=dtype, peers=dtype == dtypes[0]) for dtype in dtypes]
-        workloads += [replace(own, dtype=dtype, peers=dtype == dtypes[-1]) for dtype in dtypes if durations]
-        workloads += [replace(own, dtype=dtype, dropout=0.2, peers=False) for dtype in dtypes if joined == 1]
+        workloads += [replace(w, dtype=dtype, peers=dtype == dtypes[-1]) for w in tdt for dtype in dtypes]
+        if joined == 1:
+            own = replace((regular, *tdt)[-1], dtype=dtypes[-1], peers=False)  # the model's own loss
+            workloads += [replace(own, dropout=0.2), _with_adapter(own, 0.05)]
     return workloads
 
 
-def _read_trained(path: Path) -> tuple[Trained, dict[str, Any]]:
-    """Takes augmented audio and restyled text where the file has them: that is how fine-tuning starts."""
-    try:
-        tensors = safetensors.torch.load_file(path)
-        with safetensors.safe_open(path, "pt") as file:
-            options = json.loads((file.metadata() or {})["options"])
-        encoder = tensors.get("encoder_out_augmented", tensors["encoder_out"])
+def hard_workloads(paths: Sequence[Path], dtype: torch.dtype) -> list[Workload]:
+    """The trained joiner where the bound from two logits is loose: on wrong words, and when it is unsure."""
+    capture = _Capture(paths)
+    clean = capture.recordings()
+    kinds = {"noisy": capture.recordings(text="_noisy")} if capture.has_noisy_text else {}
+    for name, scale in ("unsure", 0.35), ("untrained", 0.01):
+        kinds[name] = replace(clean, weight=scale * clean.weight, bias=scale * clean.bias)
+    return [
+        replace(w, dtype=dtype, peers=False)
+        for suffix, size, joined in _TRAINED_SIZES
+        for kind, recordings in kinds.items()
+        for w in capture.workloads(f"parakeet{suffix}-{kind}", recordings, size, joined)
+    ]
+
+
+def recording_workloads(paths: Sequence[Path], dtype: torch.dtype, on_gpu: bool) -> list[Workload]:
+    """One long utterance each, without SpecAugment."""
+    capture = _Capture(paths)
+    lengths = {"ten-minutes": 42} | ({"hour": 250, "three-hours": 750} if on_gpu else {})
+    texts = {"": ""} | ({"-noisy": "_noisy"} if capture.has_noisy_text else {})
+    return [
+        replace(w, dtype=dtype, peers=False)
+        for name, joined in lengths.items()
+        for suffix, text in texts.items()
+        for w in capture.workloads(name + suffix, capture.recordings("", text), 1, joined)
+    ]
+
+
+_TRAINED_SIZES = ("", 32, 1), ("-long", 16, 5)  # a name's suffix, the utterances, and the recordings in each
+
+
+class _Capture:
+    """The tensors and options of capture.py, which may be spread over several files."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        metadata = {}
+        try:
+            for path in paths:
+                self.tensors |= safetensors.torch.load_file(path)
+                with safetensors.safe_open(path, "pt") as file:
+                    metadata |= file.metadata() or {}
+            self.options: dict[str, Any] = json.loads(metadata["options"])
+            self.recordings()
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise SystemExit(f"{path}: not a file of bench/capture.py: {error!r}") from None
+        self.has_noisy_text = "targets_noisy" in self.tensors
+
+    def recordings(self, audio: str = "_augmented", text: str = "_restyled") -> Trained:
+        """By default with augmented audio and restyled text, where there are such: so fine-tuning starts."""
+        tensors = self.tensors
+        encoder = tensors.get("encoder_out" + audio, tensors["encoder_out"])
         predictor, targets, labels = (
-            tensors.get(f"{name}_restyled", tensors[name])
-            for name in ("predictor_out", "targets", "target_lengths")
+            tensors.get(name + text, tensors[name]) for name in ("predictor_out", "targets", "target_lengths")
         )
         lengths = enumerate(zip(tensors["logit_lengths"], labels, strict=True))
         utterances = [(encoder[b, :t], predictor[b, : u + 1], targets[b, :u]) for b, (t, u) in lengths]
-        return Trained(utterances, tensors["weight"], tensors["bias"]), options
-    except (OSError, KeyError, safetensors.SafetensorError) as error:
-        raise SystemExit(f"{path}: not a file of bench/capture.py: {error!r}") from None
+        return Trained(utterances, tensors["weight"], tensors["bias"])
+
+    def workloads(self, name: str, recordings: Trained, size: int, joined: int) -> list[Workload]:
+        """That of the regular loss, and then that of TDT if the model has durations."""
+        rows, hidden = recordings.weight.shape
+        durations = tuple(self.options.get("durations") or ())
+        utterances = [_join(recordings, first, joined) for first in range(size)]
+        regular = Workload(
+            name,
+            [(len(encoder), len(targets)) for encoder, _, targets in utterances],
+            rows - len(durations),
+            hidden=hidden,
+            blank=self.options["blank"],
+            activation=self.options["activation"],
+            trained=replace(recordings, utterances=utterances),
+        )
+        return [regular, replace(regular, vocab=rows, durations=durations)] if durations else [regular]
+
+
+def _with_adapter(w: Workload, dropout: float) -> Workload:
+    """The joiner with a LoRA adapter of rank 8 on its output layer, as the fused joiner takes one."""
+    assert w.trained
+    weight, generator = w.trained.weight, torch.Generator().manual_seed(0)
+    up, down = (0.02 * torch.randn(n, 8, generator=generator) for n in weight.shape)
+    utterances = [(e.repeat(1, 2), p.repeat(1, 2), targets) for e, p, targets in w.trained.utterances]
+    trained = Trained(utterances, torch.cat([weight, (up @ down.T).to(weight)], 1), w.trained.bias)
+    return replace(w, name=w.name + "-lora", hidden=2 * w.hidden, adapter_dropout=dropout, trained=trained)
 
 
 def _join(recordings: Trained, first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:

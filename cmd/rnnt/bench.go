@@ -27,6 +27,7 @@ type benchFlags struct {
 	dtype        rnnt.DType
 	batch, vocab int
 	hidden       int
+	onlyLengths  bool
 }
 
 func workloadNames() (names []string) {
@@ -69,6 +70,7 @@ skipped, and its GEMM library is named.`,
 	complete(cmd, "workloads", workloadNames()...)
 	flags.StringVar(&f.shapes, "shapes", "", "take "+workload.Corpus+"'s lengths from this CSV `file` of frames and labels")
 	must(cmd.MarkFlagFilename("shapes", "csv", "tsv", "txt"))
+	flags.BoolVar(&f.onlyLengths, "lengths", false, "print each workload's frames and labels as JSON, and time nothing")
 	addChoice(cmd, &f.dtype, "dtype", "the logits' type",
 		map[rnnt.DType]string{rnnt.F32: "float32", rnnt.F16: "float16", rnnt.BF16: "bfloat16", rnnt.F64: "float64"})
 	flags.Var((*decimal)(&f.batch), "batch", "the utterances in a batch (default the workload's)")
@@ -108,6 +110,15 @@ func runBench(cmd *cobra.Command, f *benchFlags) error {
 		return err
 	}
 	cases, err := f.cases(cmd, device)
+	if err == nil && f.onlyLengths {
+		lengths := map[string][][2]int{}
+		for i, name := range f.workloads {
+			for _, l := range cases[i].Lengths {
+				lengths[name] = append(lengths[name], [2]int{l.Frames, l.Labels})
+			}
+		}
+		return printJSON(cmd, lengths)
+	}
 	if err == nil {
 		err = f.chooseJoiner(cmd, device, cases[0])
 	}
@@ -216,7 +227,7 @@ func (f *benchFlags) cases(cmd *cobra.Command, device *rnnt.Device) (cases []ben
 			c.Lengths = rows[:min(len(rows), len(c.Lengths))]
 		}
 		bytes, err := c.Memory(device)
-		if err == nil && isCPU(device) {
+		if err == nil && isCPU(device) && !f.onlyLengths {
 			err = newBudget().take(bytes)
 		}
 		if err != nil {

@@ -45,3 +45,10 @@ func TestBenchSaysWhichRowItLeftOut(t *testing.T) {
 		t.Errorf("got %+v", o)
 	}
 }
+
+func TestBenchPrintsLengths(t *testing.T) {
+	shapes := save(t, "shapes.csv", "10,1\n5,3\n7,7\n")
+	if got := succeed(t, "bench", "--lengths", "--shapes", shapes, "--workloads", "libri,chars", "--batch", "2"); got != `{"chars":[[150,40],[150,40]],"libri":[[10,1],[5,3]]}`+"\n" {
+		t.Errorf("got %s", got)
+	}
+}

@@ -121,3 +121,11 @@ func mix32(x uint32) uint32 {
 	x = (x ^ x>>13) * 0xc2b2ae35
 	return x ^ x>>16
 }
+
+// Before it makes bounds, a backend probes ProbeCells cells of an utterance, each with ProbeTokens logits.
+const ProbeCells, ProbeTokens = 8, 16
+
+// ProbeToken is the k-th of the tokens that are sampled in a probed cell.
+func ProbeToken(cell, k, tokens int) int {
+	return int(mix32(uint32(cell*ProbeTokens+k)) % uint32(tokens))
+}

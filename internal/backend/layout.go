@@ -16,7 +16,7 @@ const (
 	Scores
 )
 
-// Cells counts the cells that a plane of State has room for.
+// Cells counts the cells of the padded batch, or of packed logits. A plane of State has room for them, unless it is in sections.
 func (p *Problem) Cells() int {
 	if p.Layout == Packed {
 		return p.Rows
@@ -31,6 +31,9 @@ func (p *Problem) RowShape() [3]int {
 		return [3]int{1, 1, p.Rows}
 	case Ranged:
 		return [3]int{p.Batch, p.Frames, p.RangeWidth}
+	}
+	if p.Sectioned() {
+		return [3]int{p.Batch, p.Frames, p.Sectioning.Band}
 	}
 	return [3]int{p.Batch, p.Frames, p.Columns}
 }

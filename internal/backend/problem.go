@@ -78,6 +78,8 @@ type Problem struct {
 	Arcs []Arc
 	// Planes is the number of arcs that State has room for: at least len(Arcs).
 	Planes int
+	// Sectioning is set for a Joiner whose lattices are too long to be stored.
+	Sectioning Sectioning
 
 	LogProbs    bool // rows are log-probabilities already; they are still searched for NaN and +inf
 	HAT         bool // the blank is a sigmoid, outside the first softmax
@@ -125,7 +127,7 @@ func (p *Problem) Fingerprint() uint64 {
 			h = Mix(h + uint64(v))
 		}
 	}
-	add(p.Batch, p.Frames, p.Columns, p.Vocab, int(p.DType), p.Tokens, p.Blank, p.Planes, int(p.Reduction), int(p.Layout), p.RangeWidth)
+	add(p.Batch, p.Frames, p.Columns, p.Vocab, int(p.DType), p.Tokens, p.Blank, p.Planes, int(p.Reduction), int(p.Layout), p.RangeWidth, p.Sectioning.Size)
 	for i, flag := range [...]bool{p.LogProbs, p.HAT, p.Constrained, p.Joiner != nil} {
 		if flag {
 			add(i)

@@ -10,6 +10,9 @@ const (
 // a value for each cell of the padded batch, utterance by utterance; if Packed, an utterance's part
 // starts at its first row. The order of an utterance's cells,
 // and what the header and the records hold, are each backend's own.
+//
+// Lattices in sections have no planes. Alpha and Beta then hold each utterance's CutCells, and
+// Normalizers has four numbers for each row, from which the backend can score its cell again.
 type StateLayout struct {
 	Header, Utterances int
 	Scores             int // Planes planes of float64, one for each arc
@@ -29,8 +32,14 @@ func (p *Problem) StateLayout() (l StateLayout) {
 		return l.Bytes - bytes
 	}
 	l.Header, l.Utterances = take(HeaderBytes), take(UtteranceBytes*p.Batch)
-	l.Scores, l.Alpha, l.Beta = take(8*p.Planes*p.Cells()), take(8*p.Cells()), take(8*p.Cells())
-	l.Normalizers = take(2 * p.DType.Wide().Size() * p.RowCount())
+	if p.Sectioned() {
+		_, cuts := p.CutCells()
+		l.Alpha, l.Beta = take(8*p.Batch*cuts), take(8*p.Batch*cuts)
+		l.Normalizers = take(4 * p.DType.Wide().Size() * p.RowCount())
+	} else {
+		l.Scores, l.Alpha, l.Beta = take(8*p.Planes*p.Cells()), take(8*p.Cells()), take(8*p.Cells())
+		l.Normalizers = take(2 * p.DType.Wide().Size() * p.RowCount())
+	}
 	if p.Joiner != nil || p.Layout == Ranged {
 		l.Computed = take(8 * p.Batch * p.Frames)
 	}

@@ -1,7 +1,6 @@
 package conformance
 
 import (
-	"context"
 	"fmt"
 
 	"github.com/gornnt/rnnt"
@@ -168,7 +167,7 @@ func boundCases() (cases []Case) {
 
 // checkLowerThreshold asks Backward for every cell, after a Forward that left some with bounds.
 func (p *problem) checkLowerThreshold(d *rnnt.Device) error {
-	a, ctx := &arena{device: d}, backend.ForceBounds(context.Background())
+	a, ctx := &arena{device: d}, p.context()
 	batch := p.upload(a)
 	w := a.workspace(batch, p.options)
 	a.note(rnnt.Forward(ctx, w, batch, p.options, a.output("costs", costType(p.dtype), 0, p.batch())))

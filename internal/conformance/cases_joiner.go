@@ -54,8 +54,8 @@ func joinerCases() []Case {
 			return refused(err, "with adapter_dropout it must be even")
 		}}},
 		quick(agree("joiner/adapter dropout/tiny", func() (problems []*problem) {
-			for _, half := range []int{3, 8} {
-				problems = append(problems, generate(58, rnnt.BF16, shape{[]int{2}, []int{1}, 3, 0}, regular).withJoiner(2*half, rnnt.Joiner{Dropout: 0.2, AdapterDropout: 0.4}))
+			for i, half := range []int{3, 8, 5, 2} {
+				problems = append(problems, generate(58, floatTypes[i], shape{[]int{2}, []int{1}, 3, 0}, regular).withJoiner(2*half, rnnt.Joiner{Dropout: 0.2, AdapterDropout: 0.4}))
 			}
 			return problems
 		})),

@@ -156,14 +156,21 @@ func checkSecondBackwardInPlace(d *rnnt.Device) error {
 // checkStaleState wants an error, or NaN from a device that does not wait, when Backward follows no Forward.
 func checkStaleState(d *rnnt.Device) error {
 	plain := generate(38, rnnt.F32, ragged(9), regular)
-	for _, p := range []*problem{plain, generate(38, rnnt.F32, ragged(9), regular).withJoiner(4, rnnt.Joiner{})} {
+	joined := func(dtype rnnt.DType) *problem {
+		return generate(38, dtype, ragged(9), regular).withJoiner(4, rnnt.Joiner{})
+	}
+	for _, p := range []*problem{plain, joined(rnnt.F32), joined(rnnt.F32).asSmall(), joined(rnnt.BF16).asSmall()} {
 		a := &arena{device: d}
 		batch := p.upload(a)
 		grads, named := p.gradients(a, batch)
-		if err := rnnt.Backward(context.Background(), a.workspace(batch, regular), batch, regular, rnnt.Tensor{}, grads); err != nil {
+		if err := rnnt.Backward(p.context(), a.workspace(batch, regular), batch, regular, rnnt.Tensor{}, grads); err != nil {
 			a.note(refused(err, "does not hold the forward step"))
-		} else if slices.ContainsFunc(a.read(named["logits"]), func(g float64) bool { return !math.IsNaN(g) }) {
-			a.note(errors.New("a gradient came from a workspace that no Forward had filled"))
+			clear(named)
+		}
+		for name, t := range named {
+			if slices.ContainsFunc(a.read(t), func(g float64) bool { return !math.IsNaN(g) }) {
+				a.note(errors.New("a gradient of " + name + " came from a workspace that no Forward had filled"))
+			}
 		}
 		if err := a.close(); err != nil {
 			return err

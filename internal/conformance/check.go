@@ -1,19 +1,17 @@
 package conformance
 
 import (
-	"context"
 	"fmt"
 	"maps"
 	"math"
 	"slices"
 
 	"github.com/gornnt/rnnt"
-	"github.com/gornnt/rnnt/internal/backend"
 )
 
 // run calls Forward, then Backward the given number of times, and returns what was written.
 func (p *problem) run(d *rnnt.Device, backwards int) (outcome, error) {
-	a, ctx := &arena{device: d}, backend.ForceBounds(context.Background())
+	a, ctx := &arena{device: d}, p.context()
 	batch, n := p.upload(a), 1
 	if p.options.Reduction == rnnt.None {
 		n = p.batch()

@@ -2,12 +2,10 @@ package conformance
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"slices"
 
 	"github.com/gornnt/rnnt"
-	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/reference"
 )
 
@@ -21,7 +19,7 @@ func (p *problem) checkAlign(d *rnnt.Device) error {
 		LogProbs:  a.output("label_log_probs", costType(p.dtype), 0, p.batch(), p.width),
 	}
 	readReport := p.askForReport(a, batch)
-	a.note(rnnt.AlignLabels(backend.ForceBounds(context.Background()), a.workspace(batch, p.options), batch, p.options, out))
+	a.note(rnnt.AlignLabels(p.context(), a.workspace(batch, p.options), batch, p.options, out))
 	frames, durations, logProbs, scores, report := a.read(out.Frames), a.read(out.Durations), a.read(out.LogProbs), a.read(out.Scores), readReport()
 	if err := a.close(); err != nil {
 		return err
@@ -67,7 +65,7 @@ func integers(values []float64) (out []int) {
 }
 
 // posteriors calls Posteriors, and returns those of the blanks and of the labels, in the padded shape.
-func (p *problem) posteriors(ctx context.Context, d *rnnt.Device) (got [2][]float64, reported report, err error) {
+func (p *problem) posteriors(d *rnnt.Device) (got [2][]float64, reported report, err error) {
 	a := &arena{device: d}
 	batch, shape := p.upload(a), []int{p.batch(), p.maxFrames, p.columns}
 	if p.isPacked() {
@@ -75,7 +73,7 @@ func (p *problem) posteriors(ctx context.Context, d *rnnt.Device) (got [2][]floa
 	}
 	blank, label := a.output("blank", costType(p.dtype), 0, shape...), a.output("label", costType(p.dtype), 0, shape...)
 	readReport := p.askForReport(a, batch)
-	a.note(rnnt.Posteriors(backend.ForceBounds(ctx), a.workspace(batch, p.options), batch, p.options, blank, label))
+	a.note(rnnt.Posteriors(p.context(), a.workspace(batch, p.options), batch, p.options, blank, label))
 	got, reported = [2][]float64{a.read(blank), a.read(label)}, readReport()
 	if p.isPacked() {
 		got = [2][]float64{p.unpack(a, got[0], 1), p.unpack(a, got[1], 1)}
@@ -100,7 +98,7 @@ func (p *problem) expectedPosteriors() [2][]float64 {
 }
 
 func (p *problem) checkPosteriors(d *rnnt.Device) error {
-	got, reported, err := p.posteriors(context.Background(), d)
+	got, reported, err := p.posteriors(d)
 	if err != nil {
 		return err
 	}
@@ -113,7 +111,7 @@ func (p *problem) checkPosteriors(d *rnnt.Device) error {
 			return err
 		}
 	}
-	if err := p.checkReport(reported, false); err != nil || slices.Equal(reported.computed, reported.cells) {
+	if err := p.checkReport(reported, false); err != nil || slices.Equal(reported.computed, reported.cells) || p.sectionSize > 0 {
 		return err
 	}
 	return p.checkUpperBounds(d)

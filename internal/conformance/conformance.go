@@ -24,8 +24,8 @@ type Case struct {
 
 // Cases lists the suite.
 func Cases() []Case {
-	return slices.Concat(vectorCases(), shapeCases(), valueCases(), precisionCases(), variantCases(), joinerCases(), gemmCases(), narrowCases(), boundCases(), refusalCases(),
-		layoutCases(), layoutRefusalCases(), pruningCases(), heavyCases())
+	return slices.Concat(vectorCases(), shapeCases(), valueCases(), precisionCases(), variantCases(), joinerCases(), gemmCases(), narrowCases(), boundCases(), tangentCases(),
+		sectionCases(), smallBatchCases(), refusalCases(), layoutCases(), layoutRefusalCases(), pruningCases(), heavyCases())
 }
 
 var floatTypes = []rnnt.DType{rnnt.F32, rnnt.F16, rnnt.BF16, rnnt.F64}

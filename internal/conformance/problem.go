@@ -1,10 +1,12 @@
 package conformance
 
 import (
+	"context"
 	"math/rand/v2"
 	"slices"
 
 	"github.com/gornnt/rnnt"
+	"github.com/gornnt/rnnt/internal/backend"
 )
 
 // A problem is the input of a call, in plain numbers that a case may edit.
@@ -20,14 +22,16 @@ type problem struct {
 	upstream                  []float64 // nil for ones
 	layout
 
-	shift, gradShift int          // misalignment, in elements
-	faulty           map[int]bool // utterances that validation would refuse
-	tokensOnly       bool         // omega chooses the regular loss
-	reports          bool         // a joiner's report is asked for
-	sparse           bool         // at most half the cells may be computed
-	logitScale       float64      // of a joiner's logits, whose rounding errors grow with them
-	solutions        map[int]solved
-	rng              *rand.Rand
+	shift, gradShift  int             // misalignment, in elements
+	faulty            map[int]bool    // utterances that validation would refuse
+	tokensOnly        bool            // omega chooses the regular loss
+	reports           bool            // a joiner's report is asked for
+	sparse            bool            // at most half the cells may be computed
+	testing           backend.Testing // how a joiner treats the batch
+	sectionSize, band int             // if above 0, a joiner's lattices are cut into sections
+	logitScale        float64         // of a joiner's logits, whose rounding errors grow with them
+	solutions         map[int]solved
+	rng               *rand.Rand
 }
 
 type joiner struct {
@@ -55,8 +59,8 @@ func tiny(vocab int) shape { return shape{frames: []int{3, 5}, labels: []int{2, 
 func generate(seed uint64, dtype rnnt.DType, s shape, o rnnt.Options) *problem {
 	p := &problem{
 		dtype: dtype, indexType: rnnt.I32, options: o, rng: rand.New(rand.NewPCG(seed, 0)),
-		solutions: map[int]solved{},
-		frames:    s.frames, labels: s.labels,
+		solutions: map[int]solved{}, testing: backend.Testing{ForceBounds: true},
+		frames: s.frames, labels: s.labels,
 		maxFrames: slices.Max(s.frames) + s.pad, columns: slices.Max(s.labels) + 1 + s.pad, vocab: s.vocab + len(o.Durations),
 	}
 	p.width = p.columns - 1
@@ -79,6 +83,10 @@ func (p *problem) fill(values []float64, scale float64) {
 	for i := range values {
 		values[i] = scale * p.rng.NormFloat64()
 	}
+}
+
+func (p *problem) context() context.Context {
+	return backend.WithTesting(context.Background(), p.testing)
 }
 
 func (p *problem) batch() int  { return len(p.frames) }
@@ -174,6 +182,7 @@ func (p *problem) upload(a *arena) rnnt.Batch {
 		return b
 	}
 	b.Joiner = new(j.Joiner)
+	backend.ForceSections(b.Joiner, p.sectionSize, p.band)
 	b.Joiner.Encoder = floats("encoder_out", j.encoder, p.batch(), p.maxFrames, j.hidden)
 	b.Joiner.Predictor = floats("predictor_out", j.predictor, p.batch(), p.columns, j.hidden)
 	b.Joiner.Weight = floats("weight", j.weight, p.vocab, j.hidden)

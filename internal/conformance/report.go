@@ -1,13 +1,11 @@
 package conformance
 
 import (
-	"context"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/gornnt/rnnt"
-	"github.com/gornnt/rnnt/internal/backend"
 )
 
 // A report is a joiner's, as numbers.
@@ -113,7 +111,9 @@ func (p *problem) checkSmallPosteriors(r report, got, want []float64) error {
 // checkUpperBounds asks for posteriors that count the paths through bounds, and wants none below the true one,
 // however small both are. If no score is too low, no arc's paths can weigh too little.
 func (p *problem) checkUpperBounds(d *rnnt.Device) error {
-	got, r, err := p.posteriors(backend.ShowBounds(context.Background()), d)
+	shown := *p
+	shown.testing.ShowBounds = true
+	got, r, err := shown.posteriors(d)
 	if err != nil {
 		return err
 	}

@@ -5,38 +5,49 @@ import (
 	"github.com/gornnt/rnnt/internal/cpu/simd"
 )
 
-// writeAlignment follows an utterance's best arcs, given the beta of Viterbi.
-func (w *worker) writeAlignment(l *lattice, out backend.Alignment) {
-	store := func(array backend.Mem, i int, value float64) {
-		w.temp[0][0] = value
-		simd.Matrix(array.Host, w.DType.Wide(), 1).From(i, 0).Scatter(w.temp[0][:1], nil)
-	}
-	t, u := 0, 0
-	emit := func(frame, duration int32, logProb float64) {
-		i := l.index*w.TargetWidth + u
-		backend.Slice[int32](out.Frames, i+1)[i] = frame
-		if !out.Durations.Absent() {
-			backend.Slice[int32](out.Durations, i+1)[i] = duration
+// A place is the cell of its utterance that a path has reached.
+type place struct{ t, u int }
+
+// followPath follows the best arcs, given the beta of Viterbi, for as long as they leave l's own cells.
+func (w *worker) followPath(l *lattice, at *place, out backend.Alignment) {
+	for l.status == sound && at.u < int(l.labelCount) {
+		t, u := at.t-l.firstT, at.u-l.firstU
+		if !l.own[0].has(t) || !l.own[1].has(u) {
+			return
 		}
-		if !out.LogProbs.Absent() {
-			store(out.LogProbs, i, logProb)
-		}
-		u++
-	}
-	store(out.Scores, l.index, l.logProbability())
-	for l.status == sound && t < l.frames && u < len(l.labels) {
 		arc := &w.Arcs[l.bestArc(t, u)]
 		if arc.Labels != 0 {
-			emit(int32(t), arc.Frames, w.labelLogProb(l, run{t, u, 1}))
+			w.writeLabel(out, l.index*w.TargetWidth+at.u, int32(at.t), arc.Frames, w.labelLogProb(l, run{t, u, 1}))
 		}
-		t += int(arc.Frames)
+		*at = place{at.t + int(arc.Frames), at.u + int(arc.Labels)}
 	}
-	for u < len(l.labels) {
-		emit(-1, -1, l.logProbability())
+}
+
+// finishAlignment writes an utterance's score, and the labels that its path has not emitted.
+func (w *worker) finishAlignment(l *lattice, at place, out backend.Alignment) {
+	w.storeWide(out.Scores, l.index, l.logProbability())
+	for u := at.u; u < w.TargetWidth; u++ {
+		logProb := 0.0
+		if u < len(l.labels) {
+			logProb = l.logProbability()
+		}
+		w.writeLabel(out, l.index*w.TargetWidth+u, -1, -1, logProb)
 	}
-	for u < w.TargetWidth {
-		emit(-1, -1, 0)
+}
+
+func (w *worker) writeLabel(out backend.Alignment, i int, frame, duration int32, logProb float64) {
+	backend.Slice[int32](out.Frames, i+1)[i] = frame
+	if !out.Durations.Absent() {
+		backend.Slice[int32](out.Durations, i+1)[i] = duration
 	}
+	if !out.LogProbs.Absent() {
+		w.storeWide(out.LogProbs, i, logProb)
+	}
+}
+
+func (w *worker) storeWide(array backend.Mem, i int, value float64) {
+	w.temp[0][0] = value
+	simd.Matrix(array.Host, w.DType.Wide(), 1).From(i, 0).Scatter(w.temp[0][:1], nil)
 }
 
 // bestArc returns the arc by which the best path leaves (t, u). Ties go to the earlier arc.

@@ -9,47 +9,35 @@ import (
 	"github.com/gornnt/rnnt/internal/cpu/simd"
 )
 
-// boundTheRest follows the corner cells. It gives an utterance's other cells upper
-// bounds or, where those would be useless or unsafe, asks for all its rows.
-func (j *joiner[T]) boundTheRest() {
-	j.eachLattice(func(w *worker, l *lattice) {
-		if l.stage = allCells; l.status == sound && l.looksTrained() && j.moderateUnits(w, l) {
-			l.stage = noCells
-		}
-	})
-	if j.anyStage(func(s stage) bool { return s == noCells }) && !j.moderateLayer(j.pool.workers[0]) {
-		j.eachLattice(func(_ *worker, l *lattice) { l.stage = allCells })
-	}
-	j.eachTile(func(l *lattice, t int, add func(span)) {
-		if l.stage == noCells {
-			for _, s := range l.bounded(t) {
-				add(s)
-			}
-		}
-	}, j.bound, func() {})
+// Bound implements [refine.Steps].
+func (j *refinement[T]) Bound(probe bool) {
+	j.checkInputs(probe)
+	j.boundCells(func(l *lattice) bool { return l.stage == bounded })
 }
 
-// looksTrained reports whether an arc out of either corner is far more probable than a guess. If none
-// is, the bounds are loose, and refining would reach every cell. A wrong answer costs only time.
-func (l *lattice) looksTrained() bool {
-	best := negInf
-	for k := range l.problem.Arcs {
-		scores := l.scores(k)
-		best = max(best, scores[0], scores[len(scores)-1])
+// checkInputs decides which utterances get bounds.
+func (j *joiner[T]) checkInputs(probe bool) {
+	j.eachLattice(func(w *worker, l *lattice) {
+		if l.stage = unscored; l.status == sound && (!probe || j.looksTrained(w, l)) && j.moderateActivations(w, l) {
+			l.stage = bounded
+		}
+	})
+	isBounded := func(r record) bool { return r.stage == bounded }
+	if slices.ContainsFunc(j.records(), isBounded) && !j.moderateLayer(j.pool.workers[0]) {
+		j.eachLattice(func(_ *worker, l *lattice) { l.stage = unscored })
 	}
-	return best > -math.Log(float64(l.problem.Tokens))/2
 }
 
 // A row that is left out must hide no NaN or +Inf. By the Cauchy-Schwarz inequality, no logit can
-// overflow float32 if the norms of the weight and of the units, and the bias, are below maxNorm.
+// overflow float32 if the norms of the weight and of the hidden activations, and the bias, are below maxNorm.
 const maxNorm = 1e18
 
 func (j *joiner[T]) moderateLayer(w *worker) bool {
 	return j.norm(w, j.Weight, 0, j.Vocab) < maxNorm && slices.Max(j.bias) < maxNorm
 }
 
-// moderateUnits relies on |f(x)| <= 1 + max(1, |NegativeSlope|) |x| for every activation f.
-func (j *joiner[T]) moderateUnits(w *worker, l *lattice) bool {
+// moderateActivations relies on |f(x)| <= 1 + max(1, |NegativeSlope|) |x| for every activation f.
+func (j *joiner[T]) moderateActivations(w *worker, l *lattice) bool {
 	inputs := j.norm(w, j.Encoder, l.index*j.Frames, l.frames) + j.norm(w, j.Predictor, l.index*j.Columns, l.width)
 	return (math.Sqrt(float64(j.Hidden))+inputs)*max(1, math.Abs(j.NegativeSlope))*max(1, j.Dropout.Scale)*max(1, j.Dropout.Adapter.Scale) < maxNorm
 }
@@ -64,32 +52,84 @@ func (j *joiner[T]) norm(w *worker, input backend.Mem, first, rows int) float64 
 	return math.Sqrt(sum)
 }
 
-// bound scores a block's cells from short rows, which hold only the label, the blanks and the durations.
-// A softmax over fewer tokens gives each a higher probability, so these scores are upper bounds.
-func (j *joiner[T]) bound(w *worker, block []cell, row int) {
-	row = j.privateRows(w, row)
-	units, weights := j.hidden.row(row, j.Hidden), j.hidden.row(row+1, j.Hidden) // a block has at least PanelRows rows
-	logit := func(v int) float64 {
-		return float64(j.layer.Dot(units, j.view(weights, j.Weight, v*j.Hidden)) + j.bias[v])
-	}
-
-	format := rowFormat{tokens: 2 + j.BigBlanks, blank: 1 + j.BigBlanks}
-	width := format.tokens + j.Durations
-	w.runs(block, func(l *lattice, r run, _ int) {
-		encoder := j.view(j.inputs.row(row, j.Hidden), j.Encoder, (l.index*j.Frames+r.t)*j.Hidden)
-		for i := range r.n {
-			j.activate(units, encoder, l, r, i)
-			short := w.shortRows[i*width:][:width]
-			if short[0] = negInf; r.u+i < len(l.labels) {
-				short[0] = logit(int(l.labels[r.u+i]))
-			}
-			for k := range 1 + j.BigBlanks {
-				short[format.blank-k] = logit(j.Blank - k)
-			}
-			for d := range j.Durations {
-				short[format.tokens+d] = logit(j.Tokens + d)
+// boundCells gives upper bounds to the chosen utterances' cells that have no rows.
+func (j *joiner[T]) boundCells(chosen func(*lattice) bool) {
+	j.eachTile(func(l *lattice, t int, add func(span)) {
+		if chosen(l) {
+			for _, s := range l.bounded(t) {
+				add(s)
 			}
 		}
-		w.score(l, r, simd.Matrix(unsafe.Pointer(&w.shortRows), backend.F64, width), format)
-	})
+	}, j.boundBlock, func() {})
+}
+
+func (j *joiner[T]) boundBlock(w *worker, block []cell, row int) {
+	row = j.privateRows(w, row)
+	w.runs(block, func(l *lattice, r run, _ int) { j.bound(w, l, r, row) })
+}
+
+// bound scores a run from short rows. These hold the label, a lower bound on all the other tokens together, the blanks
+// and the durations. A softmax with a smaller sum gives each token a higher probability, so the scores are upper bounds.
+// In a section, a computed cell has the other tokens' true sum, and so gets its exact scores. It works in the tile's rows from row on.
+func (j *joiner[T]) bound(w *worker, l *lattice, r run, row int) {
+	hidden, weights := j.hidden.row(row, j.Hidden), j.hidden.row(row+1, j.Hidden) // a block has at least PanelRows rows
+	encoder := j.view(j.inputs.row(row, j.Hidden), j.Encoder, l.frame(r.t)*j.Hidden)
+	format := rowFormat{tokens: 3 + j.BigBlanks, blank: 2 + j.BigBlanks}
+	width, computed := format.tokens+j.Durations, l.computedIn(r.t).shifted(-r.u).within(span{0, int32(r.n)})
+	// The factors of a cell's dot products are the rows that all cells share, then its two planes, then its label's weights.
+	// They and the products are in the worker, where they do not escape to the heap.
+	factors, products := (*[maxFactors]*T)(unsafe.Pointer(&w.factors)), (*[maxFactors]T)(unsafe.Pointer(&w.products))
+	shared := width - 2
+	labelAt := shared
+	for k := range shared {
+		factors[k] = j.shared.at(k, 0)
+	}
+	if l.hasPlanes {
+		factors[shared], labelAt = j.planes.at(j.framePlane(l, r.t), 0), shared+2
+	}
+	for i := range r.n {
+		j.activate(hidden, encoder, l, r, i)
+		label, hasLabel := j.Blank, r.u+i < len(l.labels)
+		if hasLabel {
+			label = int(l.labels[r.u+i])
+		}
+		if l.hasPlanes {
+			factors[shared+1] = j.planes.at(j.columnPlane(l, r.u+i), 0)
+		}
+		labelWeights := &j.view(weights, j.Weight, label*j.Hidden)[0]
+		for k := labelAt; k <= labelAt || k%simd.DotRows != 0; k++ {
+			factors[k] = labelWeights
+		}
+		for k := 0; k <= labelAt; k += simd.DotRows {
+			j.layer.Dots(hidden, (*[simd.DotRows]*T)(factors[k:]), (*[simd.DotRows]T)(products[k:]))
+		}
+
+		short := w.shortRows[i*width:][:width]
+		if short[0], short[1] = negInf, negInf; hasLabel {
+			short[0] = float64(products[labelAt] + j.bias[label])
+		}
+		if computed.has(i) {
+			short[1] = float64(j.summary(l, r.t, r.u+i).others)
+		} else if l.hasPlanes {
+			ofFrame, ofColumn := products[shared]+j.offsets[j.framePlane(l, r.t)], products[shared+1]+j.offsets[j.columnPlane(l, r.u+i)]
+			short[1] = boundOthers(float64(ofFrame), float64(ofColumn), short[0])
+		}
+		for k := range shared {
+			short[2+k] = float64(products[k] + j.bias[j.sharedEntry(k)])
+		}
+	}
+	clear(factors[:]) // an idle worker must not keep the caller's memory alive
+	w.score(l, r, simd.Matrix(unsafe.Pointer(&w.shortRows), backend.F64, width), format)
+	for i := int(computed.from); i < int(computed.to) && !j.viterbi; i++ { // the gradient needs the whole row's own
+		s, cell := j.summary(l, r.t, r.u+i), l.cell(r)+i
+		*(*T)(l.peak.From(cell, 0).Start), *(*T)(l.excess.From(cell, 0).Start) = s.peak, s.excess
+	}
+}
+
+// sharedEntry returns the k-th entry of a row that every cell's arcs use: the big blanks, the blank, and then the durations.
+func (j *job) sharedEntry(k int) int {
+	if k <= j.BigBlanks {
+		return j.Blank - j.BigBlanks + k
+	}
+	return j.Tokens + k - 1 - j.BigBlanks
 }

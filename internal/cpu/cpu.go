@@ -86,7 +86,15 @@ func (Backend) Align(ctx context.Context, p *backend.Problem, out backend.Alignm
 	return perform(ctx, p, func(j *job) {
 		j.viterbi = true
 		j.solve()
-		j.eachLattice(func(w *worker, l *lattice) { w.writeAlignment(l, out) })
+		if p.Sectioned() {
+			j.joiner().alignSections(out)
+			return
+		}
+		j.eachLattice(func(w *worker, l *lattice) {
+			var at place
+			w.followPath(l, &at, out)
+			w.finishAlignment(l, at, out)
+		})
 	})
 }
 
@@ -94,8 +102,9 @@ func (Backend) Align(ctx context.Context, p *backend.Problem, out backend.Alignm
 func (Backend) Posteriors(ctx context.Context, p *backend.Problem, blank, label backend.Mem) error {
 	return perform(ctx, p, func(j *job) {
 		j.solve()
-		if p.Joiner != nil && p.Layout != backend.Ranged && !backend.BoundsShown(ctx) {
-			j.removeBounds()
+		if p.Joiner != nil && p.Layout != backend.Ranged && !p.Sectioned() && !backend.TestingOf(ctx).ShowBounds {
+			// Posteriors that counted paths through bounds could be many times too high.
+			j.removeBounds(func(l *lattice) bool { return l.computedCells() < l.frames*l.width })
 		}
 		j.writePosteriors(simd.Matrix(blank.Host, p.DType.Wide(), 1), simd.Matrix(label.Host, p.DType.Wide(), 1))
 	})
@@ -122,7 +131,7 @@ func (j *job) solve() {
 }
 
 func (j *job) logitsGradient(grad backend.Mem) {
-	logits, bytes := j.rowArray(j.Logits, j.Strides), rowCount(j.Problem)*j.Vocab*j.DType.Size()
+	logits, bytes := j.rowArray(j.Logits, j.Strides), j.RowCount()*j.Vocab*j.DType.Size()
 	out := logits
 	if grad != j.Logits {
 		out = j.rowArray(grad, j.ContiguousStrides())
@@ -152,21 +161,28 @@ func (j *job) writePosteriors(blank, label simd.Rows) {
 		label.Zero(first, n)
 	}
 	j.eachRun(overCells, func(w *worker, l *lattice, r run, first int) {
-		switch l.posteriorStatus() {
-		case poisoned:
+		switch status := l.posteriorStatus(); {
+		case status == poisoned:
 			blank.Poison(first, r.n)
 			label.Poison(first, r.n)
-		case sound:
-			w.posteriors(l, r)
-			for i := range j.BigBlanks {
-				accumulate(w.blanks[0][:r.n], w.blanks[1+i][:r.n])
-			}
-			blank.From(first, 0).Scatter(w.blanks[0][:r.n], nil)
-			label.From(first, 0).Scatter(w.label[:r.n], nil)
+		case status == sound && !j.Sectioned():
+			w.writeRunPosteriors(l, r, blank, label, first)
 		default:
 			zero(first, r.n)
 		}
 	}, zero)
+	if j.Sectioned() {
+		j.joiner().sectionPosteriors(blank, label)
+	}
+}
+
+func (w *worker) writeRunPosteriors(l *lattice, r run, blank, label simd.Rows, first int) {
+	w.posteriors(l, r)
+	for i := range w.BigBlanks {
+		accumulate(w.blanks[0][:r.n], w.blanks[1+i][:r.n])
+	}
+	blank.From(first, 0).Scatter(w.blanks[0][:r.n], nil)
+	label.From(first, 0).Scatter(w.label[:r.n], nil)
 }
 
 func (j *job) writeCosts(costs simd.Rows) {

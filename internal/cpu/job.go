@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/cpu/simd"
@@ -20,6 +21,13 @@ type job struct {
 	threads int
 	pool    pool
 	viterbi bool // paths combine by a maximum, not a sum
+
+	started fused // see joiner
+
+	// For lattices in sections.
+	loaded        []backend.Section
+	sectionPlanes unsafe.Pointer
+	viewsSections bool // lists of cells name loaded sections, not utterances
 
 	upstream  backend.Mem // in Backward
 	divisor   float64
@@ -52,7 +60,7 @@ func perform(ctx context.Context, p *backend.Problem, steps func(*job)) error {
 	if p.Joiner != nil {
 		work += float64(p.Joiner.Hidden) * (1 + float64(p.Vocab)/16)
 	}
-	j.threads = int(min(float64(j.threads), 1+(work*float64(rowCount(p))+cellWork*float64(p.Cells()))/workPerThread))
+	j.threads = int(min(float64(j.threads), 1+(work*float64(p.RowCount())+cellWork*float64(p.Cells()))/workPerThread))
 	j.acquireWorkers()
 	defer j.releaseWorkers()
 	func() {
@@ -105,9 +113,14 @@ type columns struct {
 	temp                        [3]column
 
 	// For a joiner.
-	shortRows [runLength * (2 + backend.MaxDurations)]float64
+	shortRows [runLength * (3 + backend.MaxDurations)]float64
+	factors   [maxFactors]unsafe.Pointer
+	products  [maxFactors]float64
 	chunks    [2][chunkLength]float64
 }
+
+// maxFactors is the most dot products in a cell's bound, as whole calls of the kernel: the durations, the blank, the label and two planes.
+const maxFactors = (backend.MaxDurations + 4 + simd.DotRows - 1) / simd.DotRows * simd.DotRows
 
 var idleWorkers = sync.Pool{New: func() any { return new(worker) }}
 

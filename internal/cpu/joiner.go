@@ -5,6 +5,7 @@ import (
 
 	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/cpu/simd"
+	"github.com/gornnt/rnnt/internal/refine"
 )
 
 const (
@@ -14,7 +15,7 @@ const (
 	chunkLength   = 256                 // entries of a row that a worker's own buffers hold
 )
 
-// A cell is (t, u) of utterance b.
+// A cell is (t, u) of lattice b, which is an utterance or a loaded section.
 type cell struct{ b, t, u int32 }
 
 // A matrix has rows of whole panels. What lies beyond its real rows and columns is never used.
@@ -37,14 +38,28 @@ type joiner[T simd.Float] struct {
 	// The weights in panels, each a contiguous (H, panel) of Weight's transpose, or (V, panel) of Weight.
 	toLogits, toHidden []T
 	bias               []T
+	shared             matrix[T] // the rows of Weight that every cell's arcs use: see sharedEntry
+
+	// The tangent planes of an utterance are each frame's, and then each column's.
+	anchors []cell
+	planes  matrix[T]
+	offsets []T
+
+	sectionMemory []T
 
 	// A tile has a row for each of its cells: the activations, the logits or their
 	// gradient, and the gradient of Encoder + Predictor.
 	tile                   []cell
 	hidden, logits, inputs matrix[T]
 	block                  int // rows that a thread takes at a time
+	// The arguments of eachBlock are kept here, so that a tile allocates nothing.
+	blocks struct {
+		cells []cell
+		visit func(w *worker, block []cell, row int)
+		task  func(w *worker, i int) // visitBlock
+	}
 
-	sums[T]
+	accumulators[T]
 }
 
 // newJoiner lays out the arrays from start, and returns the bytes that they take. With a nil start it only counts.
@@ -60,6 +75,13 @@ func newJoiner[T simd.Float](p *backend.Problem, start unsafe.Pointer) (*joiner[
 		used += roundUp(n*size, line)
 		return array
 	}
+	const cellBytes = int(unsafe.Sizeof(cell{}))
+	takeCells := func(n int) []cell {
+		if array := take(ceilDiv(n*cellBytes, size)); array != nil {
+			return unsafe.Slice((*cell)(unsafe.Pointer(&array[0])), n)[:0]
+		}
+		return nil
+	}
 	// One more line in a stride keeps a column from falling into a few sets of the cache.
 	h, v := roundUp(j.Hidden, j.panel), roundUp(p.Vocab, j.panel)
 	hStride, vStride := h+line/size, v+line/size
@@ -69,15 +91,20 @@ func newJoiner[T simd.Float](p *backend.Problem, start unsafe.Pointer) (*joiner[
 	j.weight, j.predictor = newMatrix(roundUp(p.Vocab, simd.PanelRows), hStride), newMatrix(p.Columns, h)
 	j.encoder, j.biasSum = take(h), take(v)
 
-	budget, cellBytes := j.Budget, int(unsafe.Sizeof(cell{}))
+	budget := j.Budget
 	if budget == 0 {
 		budget = defaultBudget
 	}
 	rows := budget / ((2*hStride+vStride)*size + cellBytes) / simd.PanelRows * simd.PanelRows
-	rows = max(min(rows, roundUp(rowCount(p), simd.PanelRows)), simd.PanelRows)
+	rows = max(min(rows, roundUp(p.RowCount(), simd.PanelRows)), simd.PanelRows)
 	j.hidden, j.logits, j.inputs = newMatrix(rows, hStride), newMatrix(rows, vStride), newMatrix(rows, hStride)
-	if list := take(ceilDiv(rows*cellBytes, size)); list != nil {
-		j.tile = unsafe.Slice((*cell)(unsafe.Pointer(&list[0])), rows)[:0]
+	j.tile, j.shared = takeCells(rows), newMatrix(p.Planes, h)
+	if lines := p.Frames + p.Columns; refine.Applies(p) {
+		if p.Sectioned() {
+			lines *= p.Batch
+			j.sectionMemory = take(loadedSections * sectionBytes(p) / size)
+		}
+		j.anchors, j.planes, j.offsets = takeCells(lines), newMatrix(lines, h), take(lines)
 	}
 	return j, used + line
 }
@@ -97,21 +124,31 @@ func joinerBytes(p *backend.Problem) (bytes int) {
 type fused interface {
 	solve()
 	backward(backend.Gradients)
+	alignSections(backend.Alignment)
+	sectionPosteriors(blank, label simd.Rows)
 }
 
 func (j *job) joiner() fused {
-	if j.DType == backend.F64 {
-		return startJoiner(j, &j.kernels.Double)
+	switch {
+	case j.started != nil:
+	case j.DType == backend.F64:
+		j.started = startJoiner(j, &j.kernels.Double)
+	default:
+		j.started = startJoiner(j, &j.kernels.Single)
 	}
-	return startJoiner(j, &j.kernels.Single)
+	return j.started
 }
 
 func startJoiner[T simd.Float](job *job, layer *simd.Layer[T]) *joiner[T] {
 	j, bytes := newJoiner[T](job.Problem, job.Scratch.Host)
 	adviseHugePages(job.Scratch.Host, bytes)
-	j.job, j.layer = job, layer
+	job.sectionPlanes = unsafe.Pointer(unsafe.SliceData(j.sectionMemory))
+	j.job, j.layer, j.blocks.task = job, layer, j.visitBlock
 	if clear(j.bias); !j.Bias.Absent() {
 		j.widen(j.bias[:j.Vocab], j.Bias, 0)
+	}
+	for k := range 1 + j.BigBlanks + j.Durations {
+		j.widen(j.shared.row(k, j.Hidden), j.Weight, j.sharedEntry(k)*j.Hidden)
 	}
 	j.parallel(ceilDiv(j.Vocab, j.panel), func(w *worker, p int) {
 		panel := j.toLogits[p*j.panel*j.Hidden:][:j.panel*j.Hidden]
@@ -149,23 +186,25 @@ func (j *joiner[T]) chunk(w *worker, i, n int) []T {
 // eachTile fills j.tile, in order, with the cells that list adds for each frame. The threads visit each
 // tile in blocks, and then finish is called. No result depends on where a tile is cut into blocks.
 func (j *joiner[T]) eachTile(list func(l *lattice, t int, add func(span)), visit func(w *worker, block []cell, row int), finish func()) {
-	task := func(w *worker, i int) { visit(w, j.tile[i*j.block:min((i+1)*j.block, len(j.tile))], i*j.block) }
 	process := func() {
-		j.block = min(roundUp(ceilDiv(len(j.tile), j.threads), simd.PanelRows), blockRows)
-		j.parallel(ceilDiv(len(j.tile), j.block), task)
+		j.eachBlock(j.tile, visit)
 		finish()
 		j.tile = j.tile[:0]
 	}
 	l, t := new(lattice), 0
 	add := func(s span) {
 		for u := s.from; u < s.to && !j.failed.Load(); u++ {
-			if j.tile = append(j.tile, cell{int32(l.index), int32(t), u}); len(j.tile) == cap(j.tile) {
+			if j.tile = append(j.tile, cell{int32(l.slot), int32(t), u}); len(j.tile) == cap(j.tile) {
 				process()
 			}
 		}
 	}
-	for b := 0; b < j.Batch && !j.stopped(); b++ {
-		*l = j.lattice(b)
+	count := j.Batch
+	if j.viewsSections {
+		count = len(j.loaded)
+	}
+	for b := 0; b < count && !j.stopped(); b++ {
+		*l = j.listed(b)
 		for t = range l.frames {
 			list(l, t, add)
 		}
@@ -173,6 +212,18 @@ func (j *joiner[T]) eachTile(list func(l *lattice, t int, add func(span)), visit
 	if len(j.tile) > 0 {
 		process()
 	}
+}
+
+// eachBlock shares a tile's cells among the threads. visit gets a block, and its first row in the tile.
+func (j *joiner[T]) eachBlock(cells []cell, visit func(w *worker, block []cell, row int)) {
+	j.block = min(roundUp(ceilDiv(len(cells), j.threads), simd.PanelRows), blockRows)
+	j.blocks.cells, j.blocks.visit = cells, visit
+	j.parallel(ceilDiv(len(cells), j.block), j.blocks.task)
+}
+
+func (j *joiner[T]) visitBlock(w *worker, i int) {
+	cells := j.blocks.cells
+	j.blocks.visit(w, cells[i*j.block:min((i+1)*j.block, len(cells))], i*j.block)
 }
 
 // privateRows returns where a block goes in the tile if nothing of it is kept: if there is room,
@@ -191,8 +242,8 @@ func (w *worker) runs(cells []cell, visit func(l *lattice, r run, i int)) {
 		for n = 1; i+n < len(cells) && n < runLength && cells[i+n] == (cell{c.b, c.t, c.u + int32(n)}); {
 			n++
 		}
-		if i == 0 || w.view.index != int(c.b) {
-			w.view = w.lattice(int(c.b))
+		if i == 0 || w.view.slot != int(c.b) {
+			w.view = w.listed(int(c.b))
 		}
 		visit(&w.view, run{int(c.t), int(c.u), n}, i)
 	}
@@ -201,7 +252,7 @@ func (w *worker) runs(cells []cell, visit func(l *lattice, r run, i int)) {
 // project computes the activations and logits of a block, in the tile's rows from row on.
 func (j *joiner[T]) project(w *worker, block []cell, row int) simd.Rows {
 	w.runs(block, func(l *lattice, r run, first int) {
-		encoder := j.view(j.inputs.row(row, j.Hidden), j.Encoder, (l.index*j.Frames+r.t)*j.Hidden) // j.inputs is still free
+		encoder := j.view(j.inputs.row(row, j.Hidden), j.Encoder, l.frame(r.t)*j.Hidden) // j.inputs is still free
 		for i := range r.n {
 			j.activate(j.hidden.row(row+first+i, j.Hidden), encoder, l, r, i)
 			copy(j.logits.row(row+first+i, len(j.bias)), j.bias)
@@ -211,11 +262,11 @@ func (j *joiner[T]) project(w *worker, block []cell, row int) simd.Rows {
 	return simd.Rows{Start: unsafe.Pointer(j.logits.at(row, 0)), Stride: j.logits.stride * j.DType.Wide().Size(), Type: j.DType.Wide()}
 }
 
-// activate computes the units of cell i of a run, given its frame's row of the encoder.
-func (j *joiner[T]) activate(units, encoder []T, l *lattice, r run, i int) {
-	j.widen(units, j.Predictor, (l.index*j.Columns+r.u+i)*j.Hidden)
-	j.layer.Activations[j.Activation].Apply(units, encoder, T(j.NegativeSlope))
-	j.dropout(units, l.padded(r)+i)
+// activate computes the hidden activations of cell i of a run, given its frame's row of the encoder.
+func (j *joiner[T]) activate(hidden, encoder []T, l *lattice, r run, i int) {
+	j.widen(hidden, j.Predictor, l.column(r.u+i)*j.Hidden)
+	j.layer.Activations[j.Activation].Apply(hidden, encoder, T(j.NegativeSlope))
+	j.dropout(hidden, l.padded(r)+i)
 }
 
 // dropout masks a row of hidden activations, or of their gradient, given the cell's index in the padded batch.

@@ -8,8 +8,8 @@ import (
 	"github.com/gornnt/rnnt/internal/cpu/simd"
 )
 
-// sums are the gradients so far. Each entry is summed by one thread, in the order of the cells.
-type sums[T simd.Float] struct {
+// accumulators are the gradients so far. Each entry is summed by one thread, in the order of the cells.
+type accumulators[T simd.Float] struct {
 	weight    matrix[T]
 	biasSum   []T
 	last      cell      // the latest cell that was added
@@ -22,7 +22,7 @@ type sums[T simd.Float] struct {
 var noCell = cell{b: -1}
 
 // backward is the third pass. For each tile, threads first take blocks of cells
-// back through the layer, and then take pieces of the sums over those cells.
+// back through the layer, and then take pieces of the gradients, and sum over those cells.
 func (j *joiner[T]) backward(out backend.Gradients) {
 	j.out, j.last = out, noCell
 	anyPoisoned := j.resetOutputs()
@@ -54,12 +54,20 @@ func (j *joiner[T]) backward(out backend.Gradients) {
 			j.sumBias(w, (i-weightTasks-inputTasks)*j.panel)
 		}
 	}
-	j.eachTile(j.listUnskipped, differentiate, func() {
-		j.parallel(weightTasks+inputTasks+biasTasks, sum)
-		j.last = j.tile[len(j.tile)-1]
-	})
-
-	j.parallel(inputTasks, func(w *worker, i int) { j.flush(w, j.last, noCell, i*j.panel) })
+	addCells := func() {
+		j.eachTile(j.listUnskipped, differentiate, func() {
+			j.parallel(weightTasks+inputTasks+biasTasks, sum)
+			j.last = j.tile[len(j.tile)-1]
+		})
+	}
+	if j.Sectioned() {
+		clear(j.planes.data)
+		j.newSections().EachComputed(func(bool) { j.inSections(addCells) })
+		j.storeInputGradients()
+	} else {
+		addCells()
+		j.parallel(inputTasks, func(w *worker, i int) { j.flush(w, j.last, noCell, i*j.panel) })
+	}
 	j.parallel(ceilDiv(j.Vocab, blockRows), func(w *worker, i int) {
 		first, end := i*blockRows, min((i+1)*blockRows, j.Vocab)
 		j.store(w, j.out.Bias, first, j.biasSum[first:end])
@@ -71,11 +79,12 @@ func (j *joiner[T]) backward(out backend.Gradients) {
 
 // listUnskipped adds the cells of a frame that Forward computed, and whose weight reaches the skip threshold.
 func (j *joiner[T]) listUnskipped(l *lattice, t int, add func(span)) {
-	if _, status := j.gradScale(l); status != sound {
+	if _, status := j.gradScale(l); status != sound || t >= int(l.own[0].to) {
 		return
 	}
-	computed, minWeight := run{t, 0, int(l.computed[t].to)}, math.Log(j.SkipBelow)
-	for u := int(l.computed[t].from); ; u++ {
+	columns := l.computedIn(t).within(l.own[1])
+	computed, minWeight := run{t, 0, int(columns.to)}, math.Log(j.SkipBelow)
+	for u := int(columns.from); ; u++ {
 		if u = l.skip(computed, minWeight, u, forwards); u == computed.n {
 			return
 		}
@@ -133,16 +142,18 @@ func (j *joiner[T]) differentiate(w *worker, block []cell, row int, toInputs boo
 	}
 	clear(j.inputs.row(row, len(block)*j.inputs.stride))
 	j.multiply(j.inputs, j.logits, j.toHidden, row, len(block), j.Vocab)
-	for i, c := range block {
-		inputs, frame, column := j.inputs.row(row+i, j.Hidden), int(c.b)*j.Frames+int(c.t), int(c.b)*j.Columns+int(c.u)
-		j.dropout(inputs, frame*j.Columns+int(c.u))
-		for h := 0; h < j.Hidden; h += chunkLength { // the tile has no room for pre-activations, so they are summed again
-			sum := j.chunk(w, 0, j.Hidden-h)
-			j.widen(sum, j.Predictor, column*j.Hidden+h)
-			j.layer.Add(sum, j.view(j.chunk(w, 1, len(sum)), j.Encoder, frame*j.Hidden+h))
-			j.layer.Activations[j.Activation].Chain(inputs[h:][:len(sum)], sum, T(j.NegativeSlope))
+	w.runs(block, func(l *lattice, r run, first int) {
+		for i := range r.n {
+			inputs := j.inputs.row(row+first+i, j.Hidden)
+			j.dropout(inputs, l.padded(r)+i)
+			for h := 0; h < j.Hidden; h += chunkLength { // the tile has no room for pre-activations, so they are summed again
+				sum := j.chunk(w, 0, j.Hidden-h)
+				j.widen(sum, j.Predictor, l.column(r.u+i)*j.Hidden+h)
+				j.layer.Add(sum, j.view(j.chunk(w, 1, len(sum)), j.Encoder, l.frame(r.t)*j.Hidden+h))
+				j.layer.Activations[j.Activation].Chain(inputs[h:][:len(sum)], sum, T(j.NegativeSlope))
+			}
 		}
-	}
+	})
 }
 
 // weightPanels is the width of the piece of the weight's gradient that is one task.
@@ -176,6 +187,16 @@ func (j *joiner[T]) sumBias(w *worker, column int) {
 // sumInputs adds one panel's width of a tile to the gradients of the encoder and the predictor.
 func (j *joiner[T]) sumInputs(w *worker, column int) {
 	last, end := j.last, column+j.panel
+	if j.Sectioned() { // sections come in no order, so every frame and column has an accumulator
+		w.runs(j.tile, func(l *lattice, r run, first int) {
+			for i := range r.n {
+				inputs := j.inputs.row(first+i, end)[column:]
+				j.layer.Add(j.planes.row(j.framePlane(l, r.t), end)[column:], inputs)
+				j.layer.Add(j.planes.row(j.columnPlane(l, r.u+i), end)[column:], inputs)
+			}
+		})
+		return
+	}
 	for i, c := range j.tile {
 		if c.t != last.t || c.b != last.b {
 			j.flush(w, last, c, column)

@@ -12,30 +12,34 @@ const (
 	backwards direction = -1 // beta
 )
 
-// sweepAll is the second pass, over the utterances that are not settled.
+// sweepAll is the second pass, over the utterances that have scores and are not settled.
 func (j *job) sweepAll() {
-	combine := j.kernels.LogAdd
-	if j.viterbi {
-		combine = keepLarger
-	}
+	j.sweepSome(func(l *lattice) bool { return l.stage == complete || l.stage == bounded })
+}
+
+func (j *job) sweepSome(chosen func(*lattice) bool) {
 	j.parallel(2*j.Batch, func(w *worker, task int) {
 		w.view = j.lattice(task / 2)
 		switch l := &w.view; {
-		case l.status != sound || l.stage == settled:
+		case l.status != sound || !chosen(l):
 		case task%2 == 0:
-			w.sweep(l, backwards, combine)
-		case !j.viterbi || l.stage != allCells: // Viterbi needs alpha only to choose cells
-			w.sweep(l, forwards, combine)
+			w.sweep(l, backwards)
+		case !j.viterbi || l.stage != complete: // Viterbi needs alpha only to choose cells
+			w.sweep(l, forwards)
 		}
 	})
-	for b := 0; b < j.Batch && j.err == nil; b++ {
-		l := j.lattice(b)
-		if l.status != sound {
+	for b, l := 0, &j.pool.workers[0].view; b < j.Batch && j.err == nil; b++ {
+		if *l = j.lattice(b); l.status != sound || !chosen(l) {
 			continue
 		}
-		if l.total = l.beta()[0]; l.total < -backend.MaxCost {
-			l.status, l.total = pathless, negInf
-		}
+		l.total = l.beta()[0]
+		l.notePathless()
+	}
+}
+
+func (l *lattice) notePathless() {
+	if l.status == sound && l.total < -backend.MaxCost {
+		l.status, l.total = pathless, negInf
 	}
 }
 
@@ -50,20 +54,24 @@ func keepLarger(x, y []float64) {
 //
 // Here t and u count from the corner at which the sweep starts, so that in either
 // direction an arc joins (t, u) to the finished cell (t - Frames, u - Labels).
-func (w *worker) sweep(l *lattice, dir direction, combine func(x, y []float64)) {
-	values, corner := l.alpha(), 0
+func (w *worker) sweep(l *lattice, dir direction) {
+	combine := w.kernels.LogAdd
+	if w.viterbi {
+		combine = keepLarger
+	}
+	values, corner, given := l.alpha(), 0, l.given[0]
 	if dir == backwards {
-		values, corner = l.beta(), l.frames*l.width-1
+		values, corner, given = l.beta(), l.frames*l.width-1, l.given[1]
 	}
 	step := int(dir) * (l.width - 1)
-	for band := 0; band < l.frames; band += runLength {
+	for band := given.frames; band < l.frames; band += runLength {
 		bandEnd := min(band+runLength, l.frames)
-		for diagonal := band; diagonal < bandEnd+l.width-1; diagonal++ {
+		for diagonal := band + given.columns; diagonal < bandEnd+l.width-1; diagonal++ {
 			if diagonal%1024 == 0 && w.stopped() {
 				return
 			}
-			first, end := max(band, diagonal-l.width+1), min(bandEnd, diagonal+1) // values of t
-			origin := corner + int(dir)*diagonal                                  // frame t has its cell at origin + t*step
+			first, end := max(band, diagonal-l.width+1), min(bandEnd, diagonal-given.columns+1) // values of t
+			origin := corner + int(dir)*diagonal                                                // frame t has its cell at origin + t*step
 			sum := w.temp[0][:end-first]
 			for k := range w.Arcs {
 				arc, scores, terms := &w.Arcs[k], l.scores(k), w.temp[min(k, 1)][:end-first]
@@ -82,7 +90,7 @@ func (w *worker) sweep(l *lattice, dir direction, combine func(x, y []float64)) 
 				if w.Constrained && labels != 0 {
 					accumulateStrided(inner, l.scores(0), source+1, step)
 				}
-				if t := frames - 1; dir == backwards && arc.Closes != 0 && diagonal == t+labels && first <= t && t < end {
+				if t := frames - 1; dir == backwards && arc.Closes != 0 && l.ends() && diagonal == t+labels && first <= t && t < end {
 					terms[t-first] = l.arcScore(k, origin+t*step)
 				}
 				if k > 0 {
@@ -139,7 +147,7 @@ func (l *lattice) onward(k, t, u int) float64 {
 	switch {
 	case t < l.frames && u < l.width:
 		return l.arcScore(k, cell) + l.beta()[t*l.width+u]
-	case t == l.frames && u == l.width-1 && arc.Closes != 0:
+	case t == l.frames && u == l.width-1 && arc.Closes != 0 && l.ends():
 		return l.arcScore(k, cell)
 	}
 	return negInf

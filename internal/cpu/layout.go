@@ -11,12 +11,6 @@ import (
 // A run is the cells (t, u) to (t, u+n-1) of one utterance.
 type run struct{ t, u, n int }
 
-// rowCount counts the rows of the logits, padding included.
-func rowCount(p *backend.Problem) int {
-	shape := p.RowShape()
-	return shape[0] * shape[1] * shape[2]
-}
-
 // A walk says which array eachRun goes through. The two have the same items unless there are ranges.
 type walk int
 
@@ -30,7 +24,7 @@ const (
 func (j *job) eachRun(over walk, valid func(w *worker, l *lattice, r run, item int), padding func(item, n int)) {
 	count, work, ranged := j.Cells(), cellWork, false
 	if over == overRows {
-		count, work, ranged = rowCount(j.Problem), j.Vocab+cellWork, j.Layout == backend.Ranged
+		count, work, ranged = j.RowCount(), j.Vocab+cellWork, j.Layout == backend.Ranged
 	}
 	// Large tasks keep threads off each other's huge pages; a small batch still needs several each.
 	size := max(min(count/(8*j.threads), 1<<21/work), workPerThread/4/work, 1)

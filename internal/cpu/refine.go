@@ -2,120 +2,49 @@ package cpu
 
 import (
 	"math"
+	"slices"
 
 	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/cpu/simd"
+	"github.com/gornnt/rnnt/internal/refine"
 )
 
-// A joiner's forward pass bounds, then refines. Every cell gets cheap upper bounds on its
-// arcs' scores. Each round then runs the lattice pass, and computes the whole row of the cells
-// that still have bounds and that paths are likely to visit, until there are none. Every
-// decision is made for one utterance from its own numbers, so threads and tiles change nothing.
+// This file has the steps of package refine. Those that make bounds are in bounds.go and tangents.go.
+
+// A lattice pass is cheap beside the rows, so a round takes no cell below the threshold.
+var hardware = refine.Hardware{BoundTokens: 50, Margin: 0}
+
+// A stage says what an utterance's scores are.
+type stage uint8
 
 const (
-	// An utterance gets all its remaining cells once a round would take maxShare of them, or after maxRounds.
-	// A lattice pass is cheap beside the rows, so a round takes no cell that is below the threshold.
-	maxShare, maxRounds = 0.9, 16
-	// With fewer tokens than minTokens, the bounds and rounds cost half as much as the rows.
-	minTokens = 64
+	complete stage = iota // every cell that has arcs has its exact scores
+	unscored              // a joiner's has no bounds, and waits for all its rows
+	bounded               // some cells have upper bounds for scores
+	settled               // alpha and beta are final
 )
-
-// A stage says which cells of an utterance get their whole rows next.
-type stage int32
-
-const (
-	allCells    stage = iota
-	cornerCells       // the first and the last, which show whether bounds would be of use
-	noCells           // the lattice pass must first run on the bounds
-	likelyCells
-	settled // no cell, and alpha and beta are final
-)
-
-// A span is the columns [from, to) of a frame.
-type span struct{ from, to int32 }
-
-func (s span) len() int { return int(s.to - s.from) }
-
-// hull returns the smallest span that holds both.
-func (s span) hull(other span) span {
-	switch {
-	case other.len() == 0:
-		return s
-	case s.len() == 0:
-		return other
-	}
-	return span{min(s.from, other.from), max(s.to, other.to)}
-}
-
-// without returns the parts of s on either side of a span that it holds.
-func (s span) without(inner span) [2]span {
-	if inner.len() == 0 {
-		return [2]span{s}
-	}
-	return [2]span{{s.from, inner.from}, {inner.to, s.to}}
-}
-
-func (l *lattice) allColumns() span { return span{0, int32(l.width)} }
-
-// bounded returns the cells of frame t whose rows have not been computed.
-func (l *lattice) bounded(t int) [2]span { return l.allColumns().without(l.computed[t]) }
-
-// likely returns the hull of the cells of frame t whose weight is at least exp(minWeight).
-func (l *lattice) likely(t int, minWeight float64) span {
-	frame := run{t, 0, l.width}
-	from := l.skip(frame, minWeight, 0, forwards)
-	if from == l.width {
-		return span{}
-	}
-	return span{int32(from), int32(l.skip(frame, minWeight, l.width-1, backwards) + 1)}
-}
 
 // solve runs the first two passes.
 func (j *joiner[T]) solve() {
-	if j.Layout == backend.Ranged {
-		j.scoreRows(func(l *lattice, t int, add func(span)) { add(l.computed[t]) })
-		j.sweepAll()
+	if refine.Applies(j.Problem) {
+		policy := refine.Policy{Problem: j.Problem, Hardware: hardware, Testing: backend.TestingOf(j.ctx), Viterbi: j.viterbi}
+		var steps refine.Steps = &refinement[T]{joiner: j, surveys: make([]refine.Survey, j.Batch)}
+		if j.Sectioned() {
+			steps = j.newSections()
+		}
+		if err := policy.Run(steps); err != nil {
+			j.fail(err)
+		}
+		j.eachLattice(func(_ *worker, l *lattice) { l.notePathless() })
 		return
 	}
-	if j.RefineAbove > 0 && j.Tokens >= minTokens {
-		j.eachLattice(func(_ *worker, l *lattice) { l.stage = cornerCells })
-		j.refine()
-		j.boundTheRest()
-	}
-	for round := 1; !j.stopped(); round++ {
-		j.refine()
-		j.sweepAll()
-		j.eachLattice(func(_ *worker, l *lattice) { l.stage = j.nextStage(l, round) })
-		if !j.anyStage(func(s stage) bool { return s != settled }) {
-			return
-		}
-	}
-}
-
-// refine computes the rows that each utterance's stage asks for, and that it does not have yet.
-func (j *joiner[T]) refine() {
-	minWeight := j.minWeight()
 	j.scoreRows(func(l *lattice, t int, add func(span)) {
-		old, wanted := l.computed[t], span{}
-		switch l.stage {
-		case allCells:
-			wanted = l.allColumns()
-		case cornerCells:
-			if t == 0 {
-				wanted = span{0, 1}
-			}
-			if t == l.frames-1 {
-				wanted = wanted.hull(span{int32(l.width - 1), int32(l.width)})
-			}
-		case likelyCells:
-			wanted = l.likely(t, minWeight)
-		case noCells, settled:
+		if j.Layout != backend.Ranged {
+			l.computed[t] = l.allColumns()
 		}
-		l.computed[t] = old.hull(wanted)
-		for _, s := range l.computed[t].without(old) {
-			add(s)
-		}
+		add(l.computed[t])
 	})
+	j.sweepAll()
 }
 
 // scoreRows computes and scores the whole rows of the cells that list adds.
@@ -126,59 +55,92 @@ func (j *joiner[T]) scoreRows(list func(l *lattice, t int, add func(span))) {
 	}, func() {})
 }
 
-// minWeight returns the log of the weight from which a cell must be computed. In Viterbi a weight is the best
-// path through the cell over the best of all, so only a weight of 1 matters, and the rest is room for rounding.
-func (j *job) minWeight() float64 {
-	if j.viterbi {
-		return math.Log(0.5)
-	}
-	return math.Log(j.Joiner.RefineAbove)
+// A refinement implements [refine.Steps].
+type refinement[T simd.Float] struct {
+	*joiner[T]
+	thresholds refine.Thresholds // of the latest survey
+	surveys    []refine.Survey
 }
 
-// nextStage follows a lattice pass.
-func (j *job) nextStage(l *lattice, round int) stage {
-	if l.status != sound || l.stage == allCells || l.stage == settled {
-		return settled
+func (j *refinement[T]) Sweep() { j.sweepAll() }
+
+func (j *refinement[T]) Survey(thresholds refine.Thresholds) []refine.Survey {
+	j.thresholds = thresholds
+	j.sweepAll()
+	j.eachLattice(func(_ *worker, l *lattice) { j.surveys[l.index] = l.survey(thresholds) })
+	if j.stopped() {
+		return nil
 	}
-	if l.posteriorStatus() != sound { // its occupancies say nothing
-		return allCells
-	}
-	minWeight, wanted, left := j.minWeight(), 0, 0
-	for t, old := range l.computed {
-		wanted += old.hull(l.likely(t, minWeight)).len() - old.len()
-		left += l.width - old.len()
-	}
+	return j.surveys
+}
+
+func (l *lattice) survey(thresholds refine.Thresholds) refine.Survey {
+	s := refine.Survey{Frames: int32(l.frames), Columns: int32(l.width), Computed: int32(l.computedCells())}
 	switch {
-	case wanted == 0:
-		return settled
-	case round > maxRounds || float64(wanted) >= maxShare*float64(left):
-		return allCells
-	}
-	return likelyCells
-}
-
-// removeBounds removes the arcs that have only upper bounds for scores, and runs the lattice pass again.
-// Posteriors that counted paths through those arcs could be many times too high.
-func (j *job) removeBounds() {
-	j.eachLattice(func(_ *worker, l *lattice) {
-		for t := range l.frames {
-			for _, s := range l.bounded(t) {
-				for k := 0; s.len() > 0 && k < len(j.Arcs); k++ {
-					fill(l.scores(k)[t*l.width:][s.from:s.to], negInf)
-					l.stage = allCells
-				}
+	case l.status != sound || l.stage == complete || l.stage == settled:
+	case l.stage == unscored || l.posteriorStatus() != sound:
+		s.Need = refine.EveryRow
+	default:
+		for t, old := range l.computed {
+			wanted := old.hull(l.likely(t, thresholds.Wanted))
+			s.Wanted += int32(wanted.len() - old.len())
+			if s.Need == refine.Nothing && wanted != old && old.hull(l.likely(t, thresholds.Required)) != old {
+				s.Need = refine.SomeRows
 			}
 		}
+	}
+	return s
+}
+
+func (j *refinement[T]) Apply(actions []refine.Action, _ []refine.Survey) {
+	j.scoreRows(func(l *lattice, t int, add func(span)) {
+		old := l.computed[t]
+		switch actions[l.index] {
+		case refine.Widen:
+			l.computed[t] = old.hull(l.likely(t, j.thresholds.Wanted))
+		case refine.ComputeAll:
+			l.computed[t], l.stage = l.allColumns(), complete
+		case refine.Settle:
+			l.stage = settled
+		case refine.Tighten, refine.SweepExactly:
+		}
+		for _, s := range l.computed[t].without(old) {
+			add(s)
+		}
 	})
-	j.sweepAll()
+	if slices.Contains(actions, refine.Tighten) {
+		j.tighten(func(l *lattice) bool { return actions[l.index] == refine.Tighten })
+	}
+}
+
+func (l *lattice) computedCells() (cells int) {
+	for t := range l.computed {
+		cells += l.computedIn(t).len()
+	}
+	return cells
+}
+
+// removeBounds removes the chosen utterances' arcs that have only upper bounds for scores, and runs their lattice pass again.
+func (j *job) removeBounds(chosen func(*lattice) bool) {
+	j.eachLattice(func(_ *worker, l *lattice) {
+		for t := 0; t < l.frames && chosen(l); t++ {
+			l.removeBounds(t)
+		}
+	})
+	j.sweepSome(chosen)
+}
+
+func (l *lattice) removeBounds(t int) {
+	for _, s := range l.bounded(t) {
+		for k := range l.problem.Arcs {
+			fill(l.scores(k)[t*l.width:][s.from:s.to], negInf)
+		}
+	}
 }
 
 func (j *job) writeReport(r backend.Report) {
 	j.eachLattice(func(_ *worker, l *lattice) {
-		cells, computed := l.frames*l.width, 0
-		for _, s := range l.computed {
-			computed += s.len()
-		}
+		cells, computed := l.frames*l.width, l.computedCells()
 		if j.Layout == backend.Ranged {
 			cells = computed
 		}
@@ -190,24 +152,27 @@ func (j *job) writeReport(r backend.Report) {
 		}
 		if !r.ErrorBound.Absent() {
 			bound := 0.0
-			if l.status == sound && !j.viterbi && computed < cells {
-				bound = l.errorBound()
+			switch {
+			case l.status != sound || j.viterbi || computed == cells:
+			case j.Sectioned():
+				bound = refine.ErrorBound(float64(l.leftOutShare))
+			default:
+				bound = refine.ErrorBound(l.leftOut())
 			}
 			simd.Matrix(r.ErrorBound.Host, j.DType.Wide(), 1).From(l.index, 0).Scatter([]float64{bound}, nil)
 		}
 	})
 }
 
-// errorBound is -log(1 - d), d being the summed weight of the cells that have bounds. The lattice's total is
-// at least the true one, and the paths that avoid those cells, which are exact, carry 1 - d of it or more.
-func (l *lattice) errorBound() float64 {
-	d := 0.0
-	for t := range l.frames {
+// leftOut sums the weights of l's own cells that have only bounds.
+func (l *lattice) leftOut() (sum float64) {
+	for t := int(l.own[0].from); t < int(l.own[0].to); t++ {
 		for _, s := range l.bounded(t) {
+			s = s.within(l.own[1])
 			for u := int(s.from); u < int(s.to); u++ {
-				d += math.Exp(l.occupancy(t, u)) + math.Exp(l.borrowed(t, u))
+				sum += math.Exp(l.occupancy(t, u)) + math.Exp(l.borrowed(t, u))
 			}
 		}
 	}
-	return -math.Log1p(-min(d, 1))
+	return sum
 }

@@ -51,7 +51,7 @@ func countRows(t *testing.T) (whole, short *atomic.Int64) {
 
 func TestNoRowIsComputedTwice(t *testing.T) {
 	for _, options := range narrowBands {
-		s := newReported(t, options, 3)
+		s := newReported(t, options, 6)
 		whole, _ := countRows(t)
 		must(t, s.forward(t.Context()))
 		if cells := s.computed[0] + s.computed[1]; whole.Load() != cells || cells >= int64(s.cells) {
@@ -72,7 +72,7 @@ func TestAnUntrainedJoinerGetsNoBounds(t *testing.T) {
 func TestThreadsAndTilesChangeNoChoiceOfCells(t *testing.T) {
 	withProcessors(t, 16)
 	for _, options := range narrowBands {
-		s := newReported(t, options, 3)
+		s := newReported(t, options, 6)
 		s.options.Threads, s.batch.Joiner.Dropout = 1, 0.1
 		want, costs, computed := s.rerun(t), slices.Clone(s.outputs[0]), slices.Clone(s.computed)
 		for _, budget := range []int{0, 1, 50_000} {
@@ -85,18 +85,38 @@ func TestThreadsAndTilesChangeNoChoiceOfCells(t *testing.T) {
 	}
 }
 
+// A plane that is too high by half a nat is a lower bound no longer.
+func TestConformanceCatchesAFalsePlane(t *testing.T) {
+	k := *simd.Levels()[0]
+	stats := k.Row[backend.F64].Stats // unless the input is float64, only short rows come here
+	k.Row[backend.F64].Stats = func(z unsafe.Pointer, stride, n int, peak, sum []float64) {
+		for row := range peak {
+			*(*float64)(unsafe.Add(z, row*stride+8)) += 0.5
+		}
+		stats(z, stride, n, peak, sum)
+	}
+	cpu.Use(t, &k)
+	cases := conformance.Cases()
+	for _, dtype := range []string{"float32", "float16", "bfloat16"} {
+		i := slices.IndexFunc(cases, func(c conformance.Case) bool { return c.Name == "joiner/bounds/planes/unsure/"+dtype })
+		if err := cases[i].Run(device(t)); err == nil {
+			t.Errorf("%s passed", cases[i].Name)
+		}
+	}
+}
+
 // Each planted fault lowers a score of the short rows, so that it is an upper bound no longer.
 func TestConformanceCatchesAFalseBound(t *testing.T) {
 	cases := conformance.Cases()
 	for _, fault := range []struct {
-		entry    int // 0 is the label, and 1 the blank
+		entry    int // 0 is the label, and 2 the blank
 		nats     float64
 		caughtBy []string
 	}{
 		{0, 1, []string{"sharpness/float32", "variants/tdt"}},
-		{1, 1, []string{"sharpness/float32", "variants/tdt"}},
+		{2, 1, []string{"sharpness/float32", "variants/tdt"}},
 		{0, 60, []string{"sharpness/bfloat16", "two distant alignments"}},
-		{1, 60, []string{"sharpness/bfloat16", "two distant alignments"}},
+		{2, 60, []string{"sharpness/bfloat16", "two distant alignments"}},
 	} {
 		k := *simd.Levels()[0]
 		stats := k.Row[backend.F64].Stats // unless the input is float64, only short rows come here

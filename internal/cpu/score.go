@@ -151,15 +151,15 @@ func (w *worker) logSigmoids(z simd.Rows, blank, other []float64) bool {
 // restrictLabels applies the delay penalty and the windows.
 func (w *worker) restrictLabels(l *lattice, r run, label []float64) {
 	if w.DelayPenalty != 0 {
-		bonus := w.DelayPenalty * (float64(l.frames-1)/2 - float64(r.t))
+		bonus := w.DelayPenalty * (float64(l.frameCount-1)/2 - float64(l.firstT+r.t))
 		for i := range label {
 			label[i] += bonus
 		}
 	}
 	if !w.Windows.Absent() {
 		for i := range label {
-			window := 2 * (l.index*w.TargetWidth + r.u + i)
-			if t := int64(r.t); t < w.Windows.At(window) || t > w.Windows.At(window+1) {
+			window := 2 * (l.index*w.TargetWidth + l.firstU + r.u + i)
+			if t := int64(l.firstT + r.t); t < w.Windows.At(window) || t > w.Windows.At(window+1) {
 				label[i] = negInf
 			}
 		}

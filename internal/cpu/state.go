@@ -2,7 +2,6 @@ package cpu
 
 import (
 	"math"
-	"slices"
 	"unsafe"
 
 	"github.com/gornnt/rnnt/internal/backend"
@@ -24,22 +23,29 @@ type record struct {
 	frameCount, labelCount int32
 	status                 status
 	stage                  stage
-	first                  int32 // where its part of a plane starts
-	_                      int32
+	hasPlanes              bool    // its bounds use tangent planes
+	first                  int32   // where its part of a plane starts
+	leftOutShare           float32 // in sections, the summed occupancy of the cells that have only bounds
 	total                  float64 // the log of the sum over paths
 }
 
-// A lattice is one utterance's part of State. Its part of a plane has a number for each valid cell, frame by frame.
+// A lattice is one utterance's part of State, or a loaded section of it. A plane has a number for each of its cells, frame by frame.
 type lattice struct {
 	*record
 	problem       *backend.Problem
-	index         int
+	index         int // of the utterance
 	frames, width int // T and U+1
 	labels        []int32
 	planes        unsafe.Pointer // its part of the first plane of scores
+	planeCells    int            // from one plane of scores to the next
 	alphas, betas []float64
 	peak, excess  simd.Rows // the maximum of the tokens' softmax, and its sum less 1, which keeps a small one's digits
-	computed      []span    // with a joiner or ranges, the cells of each frame whose whole rows have been scored
+	computed      []span    // with a joiner or ranges, the utterance's columns in each frame whose whole rows have been scored
+
+	slot           int                              // its number in a list of cells
+	firstT, firstU int                              // where a section starts in its utterance
+	given          [2]struct{ frames, columns int } // those in which a section's alpha, and its beta, come from the cuts
+	own            [2]span                          // the frames and the columns whose results are this section's, and no neighbour's
 }
 
 func (j *job) inState(offset int) unsafe.Pointer { return unsafe.Add(j.State.Host, offset) }
@@ -50,16 +56,19 @@ func (j *job) records() []record {
 	return unsafe.Slice((*record)(j.inState(j.layout.Utterances)), j.Batch)
 }
 
-// anyStage reports whether an utterance's stage passes the test, and the job goes on.
-func (j *job) anyStage(test func(stage) bool) bool {
-	return !j.stopped() && slices.ContainsFunc(j.records(), func(r record) bool { return test(r.stage) })
-}
-
 func (j *job) lattice(b int) lattice {
 	r, wide := &j.records()[b], j.DType.Wide()
 	l := lattice{record: r, problem: j.Problem, index: b, frames: int(r.frameCount), width: int(r.labelCount) + 1}
 	first, cells := int(r.first), l.frames*l.width
 	l.labels = unsafe.Slice((*int32)(j.inState(j.layout.Labels+4*b*j.Columns)), r.labelCount)
+	l.slot, l.own = b, [2]span{{0, int32(l.frames)}, {0, int32(l.width)}}
+	if j.Joiner != nil || j.Layout == backend.Ranged {
+		l.computed = unsafe.Slice((*span)(j.inState(j.layout.Computed+8*b*j.Frames)), l.frames)
+	}
+	if j.Sectioned() {
+		return l
+	}
+	l.planeCells = j.Cells()
 	l.planes = j.inState(j.layout.Scores + 8*first)
 	l.alphas = unsafe.Slice((*float64)(j.inState(j.layout.Alpha+8*first)), cells)
 	l.betas = unsafe.Slice((*float64)(j.inState(j.layout.Beta+8*first)), cells)
@@ -71,10 +80,15 @@ func (j *job) lattice(b int) lattice {
 		l.peak = simd.Matrix(j.inState(j.layout.Normalizers+2*wide.Size()*firstRow), wide, 1)
 		l.excess = l.peak.From(rows, 0)
 	}
-	if j.Joiner != nil || j.Layout == backend.Ranged {
-		l.computed = unsafe.Slice((*span)(j.inState(j.layout.Computed+8*b*j.Frames)), l.frames)
-	}
 	return l
+}
+
+// listed returns the lattice that a list of cells names by a number.
+func (j *job) listed(slot int) lattice {
+	if j.viewsSections {
+		return j.section(slot)
+	}
+	return j.lattice(slot)
 }
 
 // resetState checks the lengths, labels and ranges, and copies them to State.
@@ -125,12 +139,19 @@ func (l *lattice) alpha() []float64 { return l.alphas }
 func (l *lattice) beta() []float64  { return l.betas }
 
 func (l *lattice) scores(arc int) []float64 {
-	return unsafe.Slice((*float64)(unsafe.Add(l.planes, 8*arc*l.problem.Cells())), len(l.alphas))
+	return unsafe.Slice((*float64)(unsafe.Add(l.planes, 8*arc*l.planeCells)), len(l.alphas))
 }
 
 // cell is the index of a run's first cell in a plane, and padded its index in the padded batch.
 func (l *lattice) cell(r run) int   { return r.t*l.width + r.u }
-func (l *lattice) padded(r run) int { return (l.index*l.problem.Frames+r.t)*l.problem.Columns + r.u }
+func (l *lattice) padded(r run) int { return l.frame(r.t)*l.problem.Columns + l.firstU + r.u }
+
+// frame and column are the rows of the encoder and of the predictor.
+func (l *lattice) frame(t int) int  { return l.index*l.problem.Frames + l.firstT + t }
+func (l *lattice) column(u int) int { return l.index*l.problem.Columns + l.firstU + u }
+
+// ends reports whether the paths end in l, as they do in no section but the last.
+func (l *lattice) ends() bool { return l.given[1].frames+l.given[1].columns == 0 }
 
 // row is the index of a run's first row in peak and excess.
 func (l *lattice) row(r run) int {

@@ -1,22 +1,54 @@
 package gpu
 
+import "github.com/gornnt/rnnt/internal/backend"
+
 // Each kernel's own arguments. They mirror the struct above that kernel, which explains them,
 // and a test compares the layouts. A blank field is called unused there.
 
 type noArgs struct{ _ int32 }
 
-type checkArgs struct{ faults uintptr }
+type checkArgs struct {
+	faults, replays uintptr
+	untrained, _    int32
+}
 
 type finishArgs struct{ costs uintptr }
 
 type latticeArgs struct{ threads, directions int32 }
 
-type traceArgs struct{ frames, scores, durations, logProbs, givenLabels uintptr }
+type traceArgs struct {
+	frames, scores, durations, logProbs, givenLabels, places uintptr
+	continues, isLast                                        int32
+}
 
-type posteriorsArgs struct{ blank, label uintptr }
+type posteriorsArgs struct {
+	blank, label     uintptr
+	cells, continues int32
+}
+
+type loadSectionsArgs struct {
+	sections [kLoadedSections]backend.Section
+}
+
+type listLoadedArgs struct{ cells uintptr }
+
+type clearCutsArgs struct{ blocks, evenSettled int32 }
+
+type sectionLatticeArgs struct{ writesCuts int32 }
+
+type weighSectionsArgs struct {
+	weights                       uintptr
+	rows, columns, trustsState, _ int32
+}
+
+type listEnd struct {
+	end      uintptr
+	first, _ int32
+}
 
 type rows struct {
 	logits, cells               uintptr
+	listEnd                     listEnd
 	count, pitch, width, frames int32
 	strides                     [3]int64
 }
@@ -43,26 +75,51 @@ type pruneArgs struct {
 	width, step          int32
 }
 
-type boundsArgs struct{ framePatches, columnPatches int32 }
+type planes struct{ normals, terms, starts uintptr }
 
-type tally struct{ rows, pending int32 }
+type boundsArgs struct {
+	planes                                       planes
+	framePatches, columnPatches, onlyComputed, _ int32
+}
 
-type choice struct{ spans, rows, tallies uintptr }
+type chooseAnchorsArgs struct {
+	planes                                       planes
+	cells, best                                  uintptr
+	frameGroups, columnGroups, stride, continues int32
+}
+
+type anchorSoftmaxArgs struct {
+	planes      planes
+	tile, cells uintptr
+	first, _    int32
+}
+
+type choice struct{ spans, rows uintptr }
 
 type report struct{ cells, computed, errorBound uintptr }
 
-type chooseForwardArgs struct {
-	choice                 choice
-	report                 report
-	logRequired, logWanted float32
-	round, lastRound       int32
+type surveyArgs struct {
+	frames, surveys, leftOut uintptr
+	report                   report
+	logRequired, logWanted   float32
+	groups, continues        int32
 }
 
+type applyActionsArgs struct {
+	choice                    choice
+	report                    report
+	frames, surveys, hostRows uintptr
+	firstUtterance, _         int32
+	actions                   [kActionWords]uint32
+}
+
+type removeBoundsArgs struct{ forAnchors int32 }
+
 type chooseBackwardArgs struct {
-	choice              choice
-	upstream, gradScale uintptr
-	logThreshold        float32
-	_                   int32
+	choice                        choice
+	upstream, gradScale, hostRows uintptr
+	logThreshold                  float32
+	_                             int32
 }
 
 type listCellsArgs struct {
@@ -75,9 +132,10 @@ type padRowsArgs struct {
 	rows, paddedRows, check, _                  int32
 }
 
-type hiddenUnitsArgs struct {
-	cells, units     uintptr
-	rows, paddedRows int32
+type hiddenActivationsArgs struct {
+	cells, activations uintptr
+	listEnd            listEnd
+	rows, paddedRows   int32
 }
 
 type arcGradientsArgs struct {
@@ -88,24 +146,25 @@ type arcGradientsArgs struct {
 }
 
 type tileGradientArgs struct {
-	tile, tileRows, blankErrors, biasSums uintptr
-	rows, rowsPerBlock, slices, parts     int32
-	onlySums, _                           int32
+	tile, tileRows, blankErrors, biasAccumulators uintptr
+	rows, rowsPerBlock, columnGroups, parts       int32
+	onlySums, _                                   int32
 }
 
 type fusedArgs struct {
 	cells, panels, keptLogits, normalizers uintptr
-	tileRows, units, gradient, listEnd     uintptr
+	tileRows, activations, gradient        uintptr
+	listEnd                                listEnd
 	rows, parts, blocks, stages            int32
 }
 
 type foldLines struct{ blocks, log2Parts int32 }
 
 type foldArgs struct {
-	unitGrads, encoderSums, predictorSums  uintptr
-	spans, starts, columnFrames            uintptr
-	firstRow, rows, firstUtterance, slices int32
-	columns, frames                        foldLines
+	activationGrads, encoderAccumulators, predictorAccumulators uintptr
+	spans, starts, columnFrames                                 uintptr
+	firstRow, rows, firstUtterance, columnGroups                int32
+	columns, frames                                             foldLines
 }
 
 type accumulators struct {
@@ -113,7 +172,7 @@ type accumulators struct {
 	rows, columns, pitch, parts, blocks, _ int32
 }
 
-type roundSumsArgs struct {
+type roundGradientsArgs struct {
 	gradScale uintptr
 	of        [4]accumulators
 }

@@ -14,6 +14,7 @@ type gpuBackend struct {
 	mu        sync.Mutex
 	functions []uintptr // by entry point, once loaded; 0 for one that this architecture lacks
 	mailboxes []*mailbox
+	counters  []uint64 // host memory that newReplayCounter has not yet handed out
 
 	librariesMu sync.Mutex // held through a GEMM
 	libraries   []*library

@@ -208,17 +208,21 @@ func TestHostWaits(t *testing.T) {
 	forEachBinding(t, func(t *testing.T, v vendor) {
 		lib, driver := v.standIn(t, 32)
 		for _, c := range []struct {
-			joiner, skipValidation bool
-			stream                 uintptr
-			forward, backward      int
+			joiner, large, skipValidation bool
+			stream                        uintptr
+			forward, backward             int
 		}{
 			{forward: 1},
 			{skipValidation: true},
 			{stream: standin.CapturingStream},
-			{joiner: true, forward: 1, backward: 1},
-			{joiner: true, skipValidation: true, forward: 1, backward: 1},
+			{joiner: true, forward: 1},
+			{joiner: true, skipValidation: true},
+			{joiner: true, large: true, forward: 1, backward: 1},
+			{joiner: true, large: true, skipValidation: true, forward: 1, backward: 1},
+			{joiner: true, large: true, stream: standin.CapturingStream},
 		} {
 			r := newTrial(t, open(t, driver), c.joiner)
+			r.testing.ForceBounds = c.large
 			must(t, r.forward()) // sizes the workspace
 			r.SkipValidation, r.Stream = c.skipValidation, c.stream
 			for i, step := range []func() error{r.forward, r.backward, r.align, r.posteriors} {
@@ -237,13 +241,13 @@ func TestGraphCapture(t *testing.T) {
 	forEachVendor(t, func(t *testing.T, v vendor) {
 		lib, driver := v.standIn(t, 32)
 		r, joiner := newTrial(t, open(t, driver), false), newTrial(t, open(t, driver), true)
-		r.Durations = []int{0, 1}
+		r.Durations, joiner.testing.ForceBounds = []int{0, 1}, true
+		joiner.Joiner.Weight, joiner.Joiner.Bias = joiner.floats(64, 4), rnnt.Tensor{} // enough tokens for bounds
 		must(t, errors.Join(r.forward(), joiner.forward()))
 		r.Stream, r.Omega, joiner.Stream = standin.CapturingStream, 0.5, standin.CapturingStream
 		if n := during(lib, func() {
 			wantError(t, r.forward(), rnnt.ErrInvalid, "omega", "cannot be captured")
-			wantError(t, joiner.backward(), rnnt.ErrInvalid, "joiner cannot be captured")
-			wantError(t, joiner.forward(), rnnt.ErrInvalid, "joiner cannot be captured")
+			wantError(t, joiner.forward(), rnnt.ErrInvalid, "cannot be captured", "skip_threshold of 0")
 		}, append(blocking, "LAUNCHES0")...); n != 0 {
 			t.Errorf("refused calls launched or blocked %d times", n)
 		}
@@ -256,6 +260,22 @@ func TestGraphCapture(t *testing.T) {
 			t.Errorf("the costs are %v", costs)
 		}
 	})
+}
+
+// The stand-in runs a launch as it is captured, so each capture stands for its first replay.
+func TestACapturedJoinerGetsAMaskOfItsOwnInBothDirections(t *testing.T) {
+	_, driver := cudaVendor.standIn(t, 32)
+	r := newTrial(t, open(t, driver), true)
+	r.Joiner.Dropout, r.grads.Bias = 0.5, r.floats(5)
+	eager, replayed, gradient := make([]float32, 2), make([]float32, 2), make([]float32, 5)
+	must(t, errors.Join(r.forward(), rnnt.Copy(rnnt.Host(eager), r.costs)))
+	r.Stream = standin.CapturingStream
+	must(t, errors.Join(r.forward(), r.backward(), rnnt.Copy(rnnt.Host(replayed), r.costs), rnnt.Copy(rnnt.Host(gradient), r.grads.Bias)))
+	// A row's gradient sums to 0 only if backward finds the logits that forward normalized.
+	sum := gradient[0] + gradient[1] + gradient[2] + gradient[3] + gradient[4]
+	if eager[0] == replayed[0] || !(math.Abs(float64(sum)) < 1e-5) || gradient[0] == 0 {
+		t.Errorf("the costs are %v, and %v in a graph, where the bias's gradient is %v", eager, replayed, gradient)
+	}
 }
 
 func TestACancelledCallQueuesNothing(t *testing.T) {

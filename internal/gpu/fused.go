@@ -3,21 +3,21 @@ package gpu
 import "github.com/gornnt/rnnt/internal/backend"
 
 // On sm_90, kernels/fused.cuh goes from a 16-bit joiner's inputs to its normalizers or its logits' gradient in one
-// kernel. Elsewhere a kernel makes a tile's units, a BLAS its logits, and another kernel reads those.
+// kernel. Elsewhere a kernel makes a tile's activations, a BLAS its logits, and another kernel reads those.
 
 const (
 	fusedBarrierBytes = 512
 	fusedSharedBytes  = 227<<10 - fusedBarrierBytes
 	normalizerBytes   = 8
-	// With fewer stages of the weight beside the units, the products would wait for memory. That allows H up to 704.
+	// With fewer stages of the weight beside the activations, the products would wait for memory. That allows H up to 704.
 	minStages = 3
 )
 
 func isHopper(arch string) bool { return arch == "sm_90" }
 
-func unitBytes(hidden int) int { return kFusedRows * roundUp(hidden, kSlice) * 2 }
+func activationBytes(hidden int) int { return kFusedRows * roundUp(hidden, kKBlockDepth) * 2 }
 func stagesFor(hidden int) int {
-	return min((fusedSharedBytes-unitBytes(hidden))/kStageBytes, kMaxStages)
+	return min((fusedSharedBytes-activationBytes(hidden))/kStageBytes, kMaxStages)
 }
 
 // keptRowBytes is at least the size of a row of the kernels' KeptLogits.
@@ -44,20 +44,14 @@ func (q *queue) fusedScore(l cellList) {
 	})
 }
 
-// canScoreUnseen reports whether scoreUnseen has room for any list of up to that many rows.
-func (q *queue) canScoreUnseen(most int) bool {
-	normalizers, rows := q.forwardRoom()
-	return q.scratch.fused && most <= rows && q.info.SMs*kFusedRows <= normalizers
-}
-
-// scoreUnseen is pass 1 for a list whose length the host does not know.
-func (q *queue) scoreUnseen() {
-	args := fusedArgs{cells: q.scratch.cells, listEnd: q.scratch.starts + 4*uintptr(q.p.Batch), blocks: int32(q.info.SMs)}
+// fusedScoreWithDeviceCount is pass 1 for a list that fits in one launch, and whose length the host does not know.
+func (q *queue) fusedScoreWithDeviceCount() {
+	args := fusedArgs{cells: q.scratch.cells, listEnd: listEnd{end: q.listEnd()}, rows: int32(q.p.RowCount()), blocks: int32(q.info.SMs)}
 	q.launchFusedScore(args, grid{blocks: q.info.SMs})
 }
 
 func (q *queue) launchFusedScore(args fusedArgs, rows grid) {
-	args.normalizers, args.keptLogits = q.scratch.units, q.scratch.logits
+	args.normalizers, args.keptLogits = q.scratch.activations, q.scratch.logits
 	q.launchFused(fusedForwardKernel, args)
 	scoreFusedKernel.launch(q, rows, args)
 }
@@ -65,14 +59,14 @@ func (q *queue) launchFusedScore(args fusedArgs, rows grid) {
 func (q *queue) launchFused(k kernel[fusedArgs], args fusedArgs) {
 	hidden := q.scratch.hiddenPitch
 	args.panels, args.stages = q.scratch.panels, int32(stagesFor(hidden))
-	k.launch(q, grid{blocks: int(args.blocks), shared: unitBytes(hidden) + int(args.stages)*kStageBytes}, args)
+	k.launch(q, grid{blocks: int(args.blocks), shared: activationBytes(hidden) + int(args.stages)*kStageBytes}, args)
 }
 
-// fusedGradient writes a tile's units, and its rows' multiples of the softmax.
+// fusedGradient writes a tile's activations, and its rows' multiples of the softmax.
 func (q *queue) fusedGradient(t tile) {
 	s := &q.scratch
 	args := q.planFused(t, q.info.SMs)
-	args.tileRows, args.keptLogits, args.units, args.gradient = s.rowScales, s.keptLogits, s.units, s.logits
+	args.tileRows, args.keptLogits, args.activations, args.gradient = s.rowScales, s.keptLogits, s.activations, s.logits
 	q.launchFused(fusedBackwardKernel, args)
 }
 
@@ -88,5 +82,5 @@ func (q *queue) planFused(t tile, maxParts int) fusedArgs {
 			parts = n
 		}
 	}
-	return fusedArgs{cells: t.cells, rows: t.count, parts: int32(parts), blocks: int32(min(rowBlocks*parts, q.info.SMs))}
+	return fusedArgs{cells: t.cells, listEnd: t.listEnd, rows: t.count, parts: int32(parts), blocks: int32(min(rowBlocks*parts, q.info.SMs))}
 }

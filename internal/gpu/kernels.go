@@ -29,32 +29,55 @@ var (
 	viterbiKernel       = define[latticeArgs](launchSpec{name: "viterbi", threads: 1024})
 
 	traceKernel            = define[traceArgs](launchSpec{name: "trace", threads: kUtteranceThreads})
-	removeBoundsKernel     = define[noArgs](launchSpec{name: "remove_bounds", threads: kThreads})
+	removeBoundsKernel     = define[removeBoundsArgs](launchSpec{name: "remove_bounds", threads: kThreads})
 	posteriorsFloatKernel  = define[posteriorsArgs](launchSpec{name: "posteriors_float", threads: kThreads})
 	posteriorsDoubleKernel = define[posteriorsArgs](launchSpec{name: "posteriors_double", threads: kThreads})
 
-	bounds0Kernel        = define[boundsArgs](launchSpec{name: "bounds_0", threads: kBoundsThreads})
-	bounds5Kernel        = define[boundsArgs](launchSpec{name: "bounds_5", threads: kBoundsThreads})
-	bounds16Kernel       = define[boundsArgs](launchSpec{name: "bounds_16", threads: kBoundsThreads})
-	boundsDoubleKernel   = define[boundsArgs](launchSpec{name: "bounds_double", threads: kBoundsThreads})
-	chooseForwardKernel  = define[chooseForwardArgs](launchSpec{name: "choose_forward", threads: kChooseThreads})
+	boundsKernels, tangentsKernels = defineBounds("bounds"), defineBounds("tangents")
+
+	chooseAnchorsKernel  = define[chooseAnchorsArgs](launchSpec{name: "choose_anchors", threads: kThreads})
+	surveyFramesKernel   = define[surveyArgs](launchSpec{name: "survey_frames", threads: kSurveyFrames})
+	sumSurveysKernel     = define[surveyArgs](launchSpec{name: "sum_surveys", threads: kThreads})
+	applyActionsKernel   = define[applyActionsArgs](launchSpec{name: "apply_actions", threads: kChooseThreads})
 	chooseBackwardKernel = define[chooseBackwardArgs](launchSpec{name: "choose_backward", threads: kChooseThreads})
 	listCellsKernel      = define[listCellsArgs](launchSpec{name: "list_cells", threads: kThreads})
 
-	probeKernel        = define[noArgs](launchSpec{name: "probe", threads: kThreads, typed: true})
-	padRowsKernel      = define[padRowsArgs](launchSpec{name: "pad_rows", threads: kThreads, typed: true})
-	hiddenUnitsKernel  = define[hiddenUnitsArgs](launchSpec{name: "hidden_units", threads: kThreads, typed: true})
-	gemmKernel         = define[gemmArgs](launchSpec{name: "gemm", threads: kThreads, typed: true})
-	joinPartsKernel    = define[joinPartsArgs](launchSpec{name: "join_parts", threads: kThreads, typed: true})
-	arcGradientsKernel = define[arcGradientsArgs](launchSpec{name: "arc_gradients", threads: kThreads, typed: true, sharedPerRow: arcPosteriorBytes})
-	tileGradientKernel = define[tileGradientArgs](launchSpec{name: "tile_gradient", threads: kThreads, typed: true})
-	foldUnitsKernel    = define[foldArgs](launchSpec{name: "fold_units", threads: kThreads, typed: true})
-	roundSumsKernel    = define[roundSumsArgs](launchSpec{name: "round_sums", threads: kThreads, typed: true})
+	loadSectionsKernel    = define[loadSectionsArgs](launchSpec{name: "load_sections", threads: kLoadedSections})
+	listLoadedKernel      = define[listLoadedArgs](launchSpec{name: "list_loaded", threads: kThreads})
+	clearCutsKernel       = define[clearCutsArgs](launchSpec{name: "clear_cuts", threads: kThreads})
+	weighSectionsKernel   = define[weighSectionsArgs](launchSpec{name: "weigh_sections", threads: kSectionSize})
+	section2Kernel        = define[sectionLatticeArgs](launchSpec{name: "section_2", threads: kSectionSize})
+	section9Kernel        = define[sectionLatticeArgs](launchSpec{name: "section_9", threads: kSectionSize})
+	sectionDoubleKernel   = define[sectionLatticeArgs](launchSpec{name: "section_double", threads: kSectionSize})
+	sectionViterbi2Kernel = define[sectionLatticeArgs](launchSpec{name: "section_viterbi_2", threads: kSectionSize})
+	sectionViterbi9Kernel = define[sectionLatticeArgs](launchSpec{name: "section_viterbi_9", threads: kSectionSize})
+
+	probeKernel             = define[noArgs](launchSpec{name: "probe", threads: kThreads, typed: true})
+	anchorSoftmaxKernel     = define[anchorSoftmaxArgs](launchSpec{name: "anchor_softmax", threads: kThreads, typed: true})
+	padRowsKernel           = define[padRowsArgs](launchSpec{name: "pad_rows", threads: kThreads, typed: true})
+	hiddenActivationsKernel = define[hiddenActivationsArgs](launchSpec{name: "hidden_activations", threads: kThreads, typed: true})
+	gemmKernel              = define[gemmArgs](launchSpec{name: "gemm", threads: kThreads, typed: true})
+	joinPartsKernel         = define[joinPartsArgs](launchSpec{name: "join_parts", threads: kThreads, typed: true})
+	arcGradientsKernel      = define[arcGradientsArgs](launchSpec{name: "arc_gradients", threads: kThreads, typed: true, sharedPerRow: arcPosteriorBytes})
+	tileGradientKernel      = define[tileGradientArgs](launchSpec{name: "tile_gradient", threads: kThreads, typed: true})
+	foldKernel              = define[foldArgs](launchSpec{name: "fold", threads: kThreads, typed: true})
+	foldAdapterKernel       = define[foldArgs](launchSpec{name: "fold_adapter", threads: kThreads, typed: true})
+	roundGradientsKernel    = define[roundGradientsArgs](launchSpec{name: "round_gradients", threads: kThreads, typed: true})
 
 	fusedForwardKernel  = define[fusedArgs](launchSpec{name: "fused_forward", threads: kFusedThreads, typed: true, narrow: true, sharedLimit: fusedSharedBytes, only: isHopper})
 	fusedBackwardKernel = define[fusedArgs](launchSpec{name: "fused_backward", threads: kFusedThreads, typed: true, narrow: true, sharedLimit: fusedSharedBytes, only: isHopper})
 	scoreFusedKernel    = define[fusedArgs](launchSpec{name: "score_fused", threads: kThreads, only: isHopper})
 )
+
+// A boundsFamily has the kernels with room for 0, 5 and 16 durations or big blanks, and that for float64.
+type boundsFamily struct{ with0, with5, with16, double kernel[boundsArgs] }
+
+func defineBounds(name string) boundsFamily {
+	of := func(suffix string) kernel[boundsArgs] {
+		return define[boundsArgs](launchSpec{name: name + suffix, threads: kBoundsThreads})
+	}
+	return boundsFamily{of("_0"), of("_5"), of("_16"), of("_double")}
+}
 
 // The kernels' constants, named as they are there.
 const (
@@ -68,24 +91,29 @@ const (
 	kLoadsInFlight    = 4
 	kRing             = 4096
 	kProbes           = 8
+	kSectionSize      = 256
+	kLoadedSections   = 128
+	kClearedCuts      = 4096
+	kSurveyFrames     = 64
+	kActionWords      = 64
 	kPatchColumns     = 16
 	kPatchGroups      = 8
 	kListFrames       = 32
 	kRowLanes         = 16
 	kGemmTile         = 128
 	kGemmDepth        = 16
-	kSliceVectors     = 32
-	kSliceGroups      = 8
+	kGroupVectors     = 32
+	kGroupRows        = 8
 	kRoundColumns     = 128
 	kRoundRows        = 16
 	kFusedThreads     = 384
 	kFusedRows        = 128
-	kSlice            = 32
+	kKBlockDepth      = 32
 	kWidePanel        = 256
 	kNarrowPanel      = 64
 	kStageBytes       = 16384
 	kMaxStages        = 8
-	kMaxSlices        = 24
+	kMaxKBlocks       = 24
 	vecBytes          = 16
 )
 

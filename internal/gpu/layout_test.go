@@ -15,6 +15,7 @@ import (
 
 	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/gpu/kernels"
+	"github.com/gornnt/rnnt/internal/refine"
 	"github.com/gornnt/rnnt/internal/testtool"
 )
 
@@ -108,7 +109,8 @@ func TestGoAndTheKernelsAgreeOnLayout(t *testing.T) {
 		}
 		w.assert("%s == %d", constant, a)
 	}
-	w.value(reflect.TypeFor[tally](), "Tally")
+	w.value(reflect.TypeFor[refine.Weight](), "Weight")
+	w.value(reflect.TypeFor[refine.Survey](), "Survey")
 	w.value(reflect.TypeFor[backend.Fault](), "Fault")
 	if w.constants(t, "kernels.go") == 0 {
 		t.Error("kernels.go has no constants")
@@ -120,6 +122,10 @@ func TestGoAndTheKernelsAgreeOnLayout(t *testing.T) {
 		"kF32": backend.F32, "kF16": backend.F16, "kBF16": backend.BF16, "kF64": backend.F64,
 		"kStoreNarrow": StoreNarrow, "kStoreWide": StoreWide, "kAddWide": AddWide,
 		"sizeof(FusedBarriers)": fusedBarrierBytes, "sizeof(Normalizer<float>)": normalizerBytes,
+		"kMoreThanFits": refine.MoreThanFits, "kSectionSize": backend.SectionSize, "kMaxReach": backend.MaxSectionedReach,
+		"kNothing": refine.Nothing, "kSomeRows": refine.SomeRows, "kEveryRow": refine.EveryRow,
+		"kSettle": refine.Settle, "kWiden": refine.Widen, "kTighten": refine.Tighten, "kComputeAll": refine.ComputeAll,
+		"kProbes": backend.ProbeCells, "kThreads / kRowLanes": backend.ProbeTokens, "sizeof(FrameSurvey)": frameSurveyBytes,
 		"sizeof(Span)": spanBytes, "sizeof(Interval)": intervalBytes, "sizeof(Utterance)": backend.UtteranceBytes,
 		"sizeof(TileRow<float>)": tileRowBytes(backend.F32), "sizeof(TileRow<double>)": tileRowBytes(backend.F64),
 		"sizeof(ArcPosterior<float>)": arcPosteriorBytes(&backend.Problem{DType: backend.F16, Arcs: make([]backend.Arc, 1)}),

@@ -17,22 +17,11 @@ const (
 
 // solve queues the check and the first two passes.
 func (q *queue) solve(goal goal, costs uintptr) {
-	viterbi := goal == forAlignment
-	q.block.viterbi = flag(viterbi)
-	var check checkArgs
-	if !q.capturing() && q.p.Validate {
-		if box := q.mailbox(); box != nil {
-			check.faults, q.faults = uintptr(box.memory), true
-		}
-	}
-	checkKernel.launch(q, grid{blocks: q.p.Batch}, check)
+	q.block.viterbi = flag(goal == forAlignment)
+	q.check()
 	if q.p.Joiner != nil {
 		q.clearOutsideRanges()
-		q.boundAndRefine(viterbi)
-		if goal == forPosteriors && q.usesBounds() && !backend.BoundsShown(q.ctx) {
-			removeBoundsKernel.launch(q, removeBoundsKernel.each(q.p.Cells()), noArgs{})
-			q.lattice(false, true)
-		}
+		q.solveJoiner(goal)
 	} else {
 		q.post()
 		q.clearOutsideRanges()
@@ -41,10 +30,36 @@ func (q *queue) solve(goal goal, costs uintptr) {
 		} else {
 			q.score(q.logits())
 		}
-		q.lattice(viterbi, !viterbi)
+		q.lattice(!q.viterbi())
 	}
 	finishKernel.launch(q, grid{blocks: 1}, finishArgs{costs})
 	q.collect()
+}
+
+func (q *queue) viterbi() bool { return q.block.viterbi != 0 }
+
+var errCapture = backend.Invalidf("a joiner this large cannot be captured in a graph: it leaves cells out, and waits to learn which. " +
+	"With a skip_threshold of 0 it computes every cell, and can be captured")
+
+// check queues the kernel that checks the batch and starts a new state.
+func (q *queue) check() {
+	var args checkArgs
+	if q.checkCapture(); !q.captured && q.p.Validate {
+		if box := q.mailbox(); box != nil {
+			args.faults, q.faults = uintptr(box.memory), true
+		}
+	}
+	if j := q.p.Joiner; j != nil {
+		args.untrained = flag(!q.usesBounds() || q.policy().Probes())
+		switch {
+		case !q.captured || q.err != nil:
+		case q.usesBounds():
+			q.err = errCapture
+		case j.Dropout.Active():
+			args.replays, q.err = q.newReplayCounter()
+		}
+	}
+	checkKernel.launch(q, grid{blocks: q.p.Batch}, args)
 }
 
 // score is pass 1.
@@ -54,11 +69,11 @@ func (q *queue) score(r rows) {
 }
 
 // lattice is pass 2: beta, and alpha if it is wanted.
-func (q *queue) lattice(viterbi, alpha bool) {
+func (q *queue) lattice(alpha bool) {
 	if q.p.Constrained {
 		constrainKernel.launch(q, constrainKernel.each(q.p.Cells()), noArgs{})
 	}
-	k, threads := planLattice(q.p, q.info.Lanes, viterbi)
+	k, threads := planLattice(q.p, q.info.Lanes, q.viterbi())
 	args := latticeArgs{threads: int32(threads), directions: 1 + flag(alpha)}
 	k.launch(q, grid{blocks: int(args.directions) * q.p.Batch, threads: threads}, args)
 }
@@ -89,10 +104,17 @@ func (g *gpuBackend) Backward(ctx context.Context, p *backend.Problem, upstream 
 func (g *gpuBackend) Align(ctx context.Context, p *backend.Problem, out backend.Alignment) error {
 	return g.run(ctx, p, func(q *queue) {
 		q.solve(forAlignment, 0)
-		traceKernel.launch(q, traceKernel.each(p.Batch), traceArgs{
-			frames: out.Frames.Device, scores: out.Scores.Device, durations: out.Durations.Device, logProbs: out.LogProbs.Device,
-			givenLabels: p.LabelScores.Device,
-		})
+		trace := func(first, last bool) {
+			traceKernel.launch(q, traceKernel.each(p.Batch), traceArgs{
+				frames: out.Frames.Device, scores: out.Scores.Device, durations: out.Durations.Device, logProbs: out.LogProbs.Device,
+				givenLabels: p.LabelScores.Device, places: q.scratch.pathPlaces, continues: flag(!first), isLast: flag(last),
+			})
+		}
+		if p.Sectioned() {
+			q.sections(true).AlongPaths(trace)
+		} else {
+			trace(true, true)
+		}
 	})
 }
 
@@ -103,6 +125,15 @@ func (g *gpuBackend) Posteriors(ctx context.Context, p *backend.Problem, blank, 
 		if p.DType == backend.F64 {
 			k = posteriorsDoubleKernel
 		}
-		k.launch(q, k.each(p.Cells()), posteriorsArgs{blank.Device, label.Device})
+		write := func(first bool) {
+			k.launch(q, k.each(p.Cells()), posteriorsArgs{blank: blank.Device, label: label.Device, cells: int32(p.Cells()), continues: flag(!first)})
+		}
+		if !p.Sectioned() {
+			write(true)
+			return
+		}
+		sections := q.sections(true)
+		sections.RemoveBounds()
+		sections.EachComputed(write)
 	})
 }

@@ -70,15 +70,15 @@ func planLattice(p *backend.Problem, waveLanes int, viterbi bool) (k kernel[latt
 }
 
 // planBounds picks the kernel that has room for the durations or big blanks. The fewer, the more frames a thread takes.
-func planBounds(p *backend.Problem) (kernel[boundsArgs], boundsArgs) {
-	k, depth := bounds16Kernel, 2
+func planBounds(p *backend.Problem, family boundsFamily, frames, columns int) (kernel[boundsArgs], boundsArgs) {
+	k, depth := family.with16, 2
 	switch extras := p.Durations + p.BigBlanks; {
 	case p.DType == backend.F64:
-		k, depth = boundsDoubleKernel, 1
+		k, depth = family.double, 1
 	case extras == 0:
-		k, depth = bounds0Kernel, 8
+		k, depth = family.with0, 8
 	case extras <= 5:
-		k, depth = bounds5Kernel, 8
+		k, depth = family.with5, 8
 	}
-	return k, boundsArgs{framePatches: int32(ceilDiv(p.Frames, kPatchGroups*depth)), columnPatches: int32(ceilDiv(p.Columns, kPatchColumns))}
+	return k, boundsArgs{framePatches: int32(ceilDiv(frames, kPatchGroups*depth)), columnPatches: int32(ceilDiv(columns, kPatchColumns))}
 }

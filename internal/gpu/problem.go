@@ -27,7 +27,13 @@ type joinerBlock struct {
 	roundsLogits, _                  int32
 }
 
-// A problemBlock is the first parameter of every kernel. It does not change once a call has made it.
+type sectioningBlock struct {
+	loaded, alphaCuts, betaCuts, arcLogits                              uintptr
+	cutsBetweenRows, cutCells                                           int64
+	loadedCount, size, band, overlapFrames, overlapColumns, hasEveryRow int32
+}
+
+// A problemBlock is the first parameter of every kernel. Only the count of loaded sections changes between the launches of a call.
 type problemBlock struct {
 	header, utterances, labels, scores, alpha, beta       uintptr
 	normalizers, computed, labelScores                    uintptr
@@ -43,8 +49,9 @@ type problemBlock struct {
 	reduction                                            backend.Reduction
 	dtype                                                backend.DType
 
-	joiner joinerBlock
-	arcs   [backend.MaxArcs]backend.Arc
+	joiner     joinerBlock
+	sectioning sectioningBlock
+	arcs       [backend.MaxArcs]backend.Arc
 }
 
 func flag(b bool) int32 {
@@ -65,7 +72,7 @@ func newProblemBlock(p *backend.Problem, s *scratch) problemBlock {
 		logitLengths: indices(p.LogitLengths), targetLengths: indices(p.TargetLengths),
 
 		fingerprint: p.Fingerprint(), Scalars: p.Scalars,
-		batch: int32(p.Batch), frames: int32(p.Frames), columns: int32(p.Columns), cells: int32(p.Cells()),
+		batch: int32(p.Batch), frames: int32(p.Frames), columns: int32(p.Columns), cells: int32(planeCells(p)),
 		vocab: int32(p.Vocab), targetWidth: int32(p.TargetWidth), tokens: int32(p.Tokens), durations: int32(p.Durations),
 		blank: int32(p.Blank), bigBlanks: int32(p.BigBlanks), arcCount: int32(len(p.Arcs)),
 		logProbs: flag(p.LogProbs || p.Layout == backend.Scores), hat: flag(p.HAT), constrained: flag(p.Constrained),
@@ -76,6 +83,16 @@ func newProblemBlock(p *backend.Problem, s *scratch) problemBlock {
 
 	if l.Computed != 0 {
 		block.computed = at(l.Computed)
+	}
+	if cut := p.Sectioning; p.Sectioned() {
+		betweenRows, all := p.CutCells()
+		block.sectioning = sectioningBlock{
+			loaded: s.loaded, alphaCuts: block.alpha, betaCuts: block.beta, arcLogits: at(l.Normalizers + 2*p.DType.Wide().Size()*p.RowCount()),
+			cutsBetweenRows: int64(betweenRows), cutCells: int64(all),
+			size: int32(cut.Size), band: int32(cut.Band), overlapFrames: int32(cut.OverlapFrames), overlapColumns: int32(cut.OverlapColumns),
+		}
+		plane := func(i int) uintptr { return s.sectionPlanes + uintptr(8*i*planeCells(p)) }
+		block.scores, block.labelScores, block.alpha, block.beta = plane(0), plane(1), plane(p.Planes), plane(p.Planes+1)
 	}
 	if j := p.Joiner; j != nil {
 		if p.Constrained {

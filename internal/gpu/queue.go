@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"unsafe"
@@ -11,7 +12,8 @@ import (
 // A queue puts one call's work on its stream. After an error it does nothing.
 type queue struct {
 	*gpuBackend
-	ctx       context.Context
+	testing   backend.Testing
+	captured  bool // the stream is recording a graph, so the host cannot wait
 	p         *backend.Problem
 	block     problemBlock
 	scratch   scratch // with a joiner
@@ -32,7 +34,7 @@ func (g *gpuBackend) run(ctx context.Context, p *backend.Problem, enqueue func(*
 		return err
 	}
 	return g.with(func() error {
-		q := &queue{gpuBackend: g, ctx: ctx, p: p}
+		q := &queue{gpuBackend: g, testing: backend.TestingOf(ctx), p: p}
 		if p.Joiner != nil {
 			q.scratch = g.planScratch(p, p.Scratch.Device)
 		}
@@ -80,30 +82,28 @@ func (q *queue) launch(s *launchSpec, g grid, args unsafe.Pointer) {
 	}
 }
 
+func (q *queue) fail(err error) { q.err = cmp.Or(q.err, err) }
+
 func (q *queue) zero(from, to uintptr) {
 	if q.err == nil {
 		q.err = q.device.Zero(from, int(to-from), q.p.Stream)
 	}
 }
 
-// capturing reports whether the stream is recording a graph, and refuses a call that cannot be part of one.
-func (q *queue) capturing() (yes bool) {
+// checkCapture finds out whether the stream is recording a graph, and refuses a call that cannot be part of one.
+func (q *queue) checkCapture() {
 	if q.err == nil {
-		yes, q.err = q.device.Capturing(q.p.Stream)
+		q.captured, q.err = q.device.Capturing(q.p.Stream)
 	}
-	switch {
-	case yes && q.p.Joiner != nil:
-		q.err = backend.Invalidf("the fused joiner cannot be captured in a graph: its launches depend on the lengths, which it waits for")
-	case yes && q.p.Random:
+	if q.captured && q.p.Random {
 		q.err = backend.Invalidf("omega between 0 and 1 cannot be captured in a graph: every replay would repeat one draw")
 	}
-	return yes
 }
 
 // mailbox returns the call's mailbox, for a kernel that is about to write to it. It is nil after an error.
 func (q *queue) mailbox() *mailbox {
 	if q.err == nil && q.box == nil {
-		q.box, q.err = q.takeMailbox(q.p.Batch)
+		q.box, q.err = q.takeMailbox(mailboxHalf(q.p))
 	}
 	if q.err != nil {
 		return nil

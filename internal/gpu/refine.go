@@ -1,90 +1,221 @@
 package gpu
 
 import (
-	"math"
+	"slices"
+	"unsafe"
 
-	"github.com/gornnt/rnnt/internal/backend"
+	"github.com/gornnt/rnnt/internal/refine"
 )
 
-const (
-	// logMargin is how far below the threshold a round goes. Refining lowers the total, which lifts the
-	// other cells' occupancies; this is about where the rows that it adds cost as much as the round that it saves.
-	logMargin = 8 * math.Ln2
-	// After this many rounds, an utterance that still needs a cell gets all of them.
-	maxRounds = 4
+// minWork is about the 16-bit multiplications that an SM does in the time of a lattice pass and a wait.
+const minWork = 1 << 28
 
-	// With fewer tokens than this, a whole row costs little more than its bound.
-	minBoundedVocab = 64
-	// With fewer 16-bit multiplications than this for each SM, all the rows take
-	// less time than the lattice pass and the wait that bounds would add.
-	minBoundedWork = 1 << 28
-)
-
-// usesBounds reports whether leaving cells out can pay.
-func (q *queue) usesBounds() bool {
+// takesLessThanAWait reports whether all the rows are quicker than learning which of them are needed.
+// overhead is what a row costs beside its logits, as a number of tokens.
+func (q *queue) takesLessThanAWait(overhead int) bool {
 	p, s := q.p, &q.scratch
-	work := float64(p.Cells()) * float64(s.vocabPitch) * float64(s.hiddenPitch)
+	work := float64(p.RowCount()) * float64(s.vocabPitch+overhead) * float64(s.hiddenPitch)
 	if p.DType.Size() > 2 {
 		work *= 8
 	}
-	large := work >= minBoundedWork*float64(q.info.SMs) || backend.BoundsForced(q.ctx)
-	return p.Joiner.RefineAbove > 0 && p.Tokens >= minBoundedVocab && p.Layout != backend.Ranged && large
+	return work < minWork*float64(q.info.SMs) && !q.testing.ForceBounds && !p.Sectioned()
 }
 
-// boundAndRefine is passes 1 and 2 for a joiner. Every cell gets upper bounds for scores. Then each round runs the
-// lattice, and scores the whole rows of the cells that paths visit, until no cell that matters has only bounds.
-func (q *queue) boundAndRefine(viterbi bool) {
-	p := q.p
+// usesBounds reports whether leaving cells out can pay.
+func (q *queue) usesBounds() bool { return refine.Applies(q.p) && !q.takesLessThanAWait(0) }
+
+// waitsForList reports whether the host waits to learn how many cells are listed. If not, it launches for the padded batch.
+func (q *queue) waitsForList() bool {
+	const memoryTraffic = 384
+	return !q.captured && !q.takesLessThanAWait(memoryTraffic)
+}
+
+func (q *queue) policy() refine.Policy {
+	hardware := refine.Hardware{BoundTokens: 50, Margin: 3.5}
+	if q.p.DType.Size() == 2 { // matrix instructions make a row cheap beside its bound
+		hardware.BoundTokens = 200
+	}
+	// The margin is about where the rows that it adds cost as much as the lattice pass and the wait that it saves.
+	if len(q.p.Arcs) > 2 {
+		hardware.Margin = 5.5
+	}
+	return refine.Policy{Problem: q.p, Hardware: hardware, Testing: q.testing, Viterbi: q.viterbi()}
+}
+
+// solveJoiner is passes 1 and 2 for a joiner.
+func (q *queue) solveJoiner(goal goal) {
 	if !q.usesBounds() {
-		q.choose(0, true)
-		q.padInputs(false)
-		if q.block.joiner.roundsLogits != 0 {
-			q.bounds()
-		}
-		q.scoreList(q.awaitList())
-		q.lattice(viterbi, !viterbi)
+		q.computeEveryRow()
 		return
 	}
-	q.padInputs(true)
-	probeKernel.launch(q, grid{blocks: p.Batch * kProbes}, noArgs{})
-	q.bounds()
-	for round := 0; ; round++ {
-		q.lattice(viterbi, true)
-		q.choose(round, true)
-		list := q.awaitList()
-		if list.rows() == 0 {
-			return
-		}
-		q.scoreList(list)
-		if list.pending == 0 {
-			break
-		}
-		// Where the kernels can size themselves, the other rounds are all queued now, and most will find nothing
-		// to do. The host then runs ahead while this one's rows are computed, and starts backward in good time.
-		if q.canScoreUnseen(list.pending) {
-			for round++; round <= maxRounds; round++ {
-				q.lattice(viterbi, true)
-				q.choose(round, false)
-				q.scoreUnseen()
-			}
-			break
-		}
+	if q.p.Sectioned() {
+		q.fail(q.policy().Run(q.sections(true)))
+		return
 	}
-	q.lattice(viterbi, !viterbi)
+	q.fail(q.policy().Run(&refinement{queue: q}))
+	if goal == forPosteriors && !q.testing.ShowBounds {
+		// Posteriors that counted paths through bounds could be many times too high.
+		removeBoundsKernel.launch(q, removeBoundsKernel.each(q.p.Cells()), removeBoundsArgs{})
+		q.lattice(true)
+	}
 }
 
-func (q *queue) bounds() {
-	k, args := planBounds(q.p)
+func (q *queue) computeEveryRow() {
+	if !q.waitsForList() {
+		q.post() // the check's faults, which the host reads when all else is queued
+	}
+	q.applyActions(slices.Repeat([]refine.Action{refine.ComputeAll}, q.p.Batch), applyActionsArgs{hostRows: q.hostRows()})
+	q.postList()
+	q.listCells(0)
+	q.padInputs(false)
+	if q.block.joiner.roundsLogits != 0 {
+		q.bounds(boundsKernels)
+	}
+	q.scoreList(q.awaitList())
+	q.lattice(!q.viterbi())
+}
+
+func (q *queue) report() report {
+	r := q.p.Joiner.Report
+	return report{r.Cells.Device, r.Computed.Device, r.ErrorBound.Device}
+}
+
+// applyActions passes the actions in the kernel's arguments, so that no memory of the host must outlive the call.
+func (q *queue) applyActions(actions []refine.Action, args applyActionsArgs) {
+	const perWord = 16
+	args.choice, args.report, args.frames = q.choice(), q.report(), q.scratch.frameSurveys
+	for some := range slices.Chunk(actions, perWord*kActionWords) {
+		clear(args.actions[:])
+		for i, action := range some {
+			args.actions[i/perWord] |= uint32(action) << (2 * (i % perWord))
+		}
+		applyActionsKernel.launch(q, grid{blocks: len(some)}, args)
+		args.firstUtterance += int32(len(some))
+	}
+}
+
+func (q *queue) bounds(family boundsFamily) {
+	k, args := planBounds(q.p, family, q.p.Frames, q.p.Columns)
+	args.planes = q.scratch.planes
 	k.launch(q, grid{blocks: q.p.Batch * int(args.framePatches*args.columnPatches)}, args)
 }
 
-// choose lists a round's cells. An utterance that no probe has found confident gets all of its cells.
-func (q *queue) choose(round int, tell bool) {
-	r, threshold := q.p.Joiner.Report, math.Log(q.p.Joiner.RefineAbove)
-	chooseForwardKernel.launch(q, grid{blocks: q.p.Batch}, chooseForwardArgs{
-		choice: q.choice(tell), report: report{r.Cells.Device, r.Computed.Device, r.ErrorBound.Device},
-		logRequired: float32(threshold), logWanted: float32(threshold - logMargin),
-		round: int32(round), lastRound: flag(round >= maxRounds),
-	})
+// A refinement implements [refine.Steps] for lattices that are stored whole.
+type refinement struct{ *queue }
+
+func (q *refinement) Bound(probe bool) {
+	q.padInputs(true)
+	if probe {
+		probeKernel.launch(q.queue, grid{blocks: q.p.Batch * kProbes}, noArgs{})
+	}
+	q.bounds(boundsKernels)
+}
+
+func (q *refinement) Sweep() { q.lattice(!q.viterbi()) }
+
+func (q *refinement) Survey(thresholds refine.Thresholds) []refine.Survey {
+	q.lattice(true)
+	q.surveyFrames(thresholds, true)
+	return q.sumSurveys(nil)
+}
+
+func (q *refinement) Apply(actions []refine.Action, surveys []refine.Survey) {
+	q.computeRows(actions, surveys)
+	anchors, anyComputed := 0, false
+	for b, s := range surveys {
+		if actions[b] == refine.Tighten {
+			anchors, anyComputed = anchors+int(s.Frames+s.Columns), anyComputed || s.Computed > 0
+		}
+	}
+	if anyComputed { // where the paths have escaped from the computed cells, those cells are the better guide to anchors
+		removeBoundsKernel.launch(q.queue, removeBoundsKernel.each(q.p.Cells()), removeBoundsArgs{forAnchors: 1})
+		q.lattice(true)
+	}
+	if anchors > 0 {
+		q.chooseAnchors(0, true)
+		q.makePlanes(cellList{rows: anchors})
+		q.bounds(tangentsKernels)
+	}
+}
+
+// CanRunUnattended implements [refine.Unattended]. Only Hopper's kernel can size its own work.
+func (q *refinement) CanRunUnattended(rows int) bool {
+	normalizers, room := q.forwardRoom()
+	return q.scratch.fused && rows <= room && q.info.SMs*kFusedRows <= normalizers
+}
+
+func (q *refinement) RunUnattended(thresholds refine.Thresholds, action refine.Action) {
+	s := &q.scratch
+	q.lattice(true)
+	q.surveyFrames(thresholds, true)
+	sumSurveysKernel.launch(q.queue, grid{blocks: q.p.Batch}, surveyArgs{frames: s.frameSurveys, surveys: s.surveys, report: q.report()})
+	q.applyActions(slices.Repeat([]refine.Action{action}, q.p.Batch), applyActionsArgs{surveys: s.surveys})
 	q.listCells(0)
+	q.fusedScoreWithDeviceCount()
+}
+
+// surveyFrames surveys the cells that the planes hold. Unless it is the first, it adds to the survey of others.
+func (q *queue) surveyFrames(thresholds refine.Thresholds, first bool) {
+	groups := ceilDiv(q.p.Frames, kSurveyFrames)
+	surveyFramesKernel.launch(q, grid{blocks: q.p.Batch * groups}, surveyArgs{
+		frames: q.scratch.frameSurveys, logRequired: float32(thresholds.Required), logWanted: float32(thresholds.Wanted),
+		groups: int32(groups), continues: flag(!first),
+	})
+}
+
+// sumSurveys waits for each utterance's survey. leftOut may be nil.
+func (q *queue) sumSurveys(leftOut []float32) []refine.Survey {
+	box := q.mailbox()
+	if box == nil {
+		return nil
+	}
+	surveys := results[refine.Survey](box, q.p.Batch)
+	args := surveyArgs{frames: q.scratch.frameSurveys, surveys: address(surveys), report: q.report()}
+	if leftOut != nil {
+		after := results[float32](box, mailboxHalf(q.p)/4)[int(unsafe.Sizeof(surveys[0]))/4*len(surveys):]
+		copy(after, leftOut)
+		args.leftOut = address(after)
+	}
+	sumSurveysKernel.launch(q, grid{blocks: q.p.Batch}, args)
+	if q.post(); !q.collect() {
+		return nil
+	}
+	return surveys
+}
+
+// computeRows takes the actions, but only notes which utterances are to be tightened.
+func (q *queue) computeRows(actions []refine.Action, surveys []refine.Survey) {
+	rows := 0
+	for b, s := range surveys {
+		if actions[b] == refine.Widen {
+			rows += int(s.Wanted)
+		} else if actions[b] == refine.ComputeAll && !q.p.Sectioned() {
+			rows += int(s.Frames*s.Columns - s.Computed)
+		}
+	}
+	q.applyActions(actions, applyActionsArgs{})
+	if rows > 0 {
+		q.listCells(0)
+		q.scoreList(cellList{rows: rows})
+	}
+}
+
+func (q *queue) chooseAnchors(stride int, first bool) {
+	frameGroups, columnGroups := ceilDiv(q.p.Frames, kThreads), ceilDiv(q.p.Columns, kThreads)
+	chooseAnchorsKernel.launch(q, grid{blocks: q.p.Batch * (frameGroups + columnGroups)}, chooseAnchorsArgs{
+		planes: q.scratch.planes, cells: q.scratch.cells, best: q.scratch.anchorWeights,
+		frameGroups: int32(frameGroups), columnGroups: int32(columnGroups), stride: int32(stride), continues: flag(!first),
+	})
+}
+
+// makePlanes makes the tangent planes at the listed anchors.
+func (q *queue) makePlanes(anchors cellList) {
+	s := &q.scratch
+	v, h := int32(s.vocabPitch), int32(s.hiddenPitch)
+	q.eachTile(anchors, s.tileRows, func(t tile) {
+		q.computeLogits(t)
+		anchorSoftmaxKernel.launch(q, grid{blocks: int(t.count)}, anchorSoftmaxArgs{planes: s.planes, tile: t.logits, cells: t.cells, first: int32(t.first)})
+		normals := s.planes.normals + uintptr(t.first*s.hiddenPitch*q.p.DType.Wide().Size())
+		q.gemm(GEMM{A: t.logits, AM: v, AK: 1, B: s.weight, BN: 1, BK: h, C: normals, M: t.paddedRows, N: h, K: v, Output: StoreWide})
+	})
 }

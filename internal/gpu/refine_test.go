@@ -3,8 +3,10 @@
 package gpu_test
 
 import (
+	"slices"
 	"testing"
 
+	"github.com/gornnt/rnnt/internal/conformance"
 	"github.com/gornnt/rnnt/internal/gpu"
 	"github.com/gornnt/rnnt/internal/testdriver/standin"
 )
@@ -29,5 +31,21 @@ func TestNoRowIsComputedTwice(t *testing.T) {
 				t.Errorf("%d rows were computed again, want none; %d came after the first round, want some", repeated, late)
 			}
 		})
+	}
+}
+
+// A plane that is too high by half a nat is a lower bound no longer.
+func TestConformanceCatchesAFalsePlane(t *testing.T) {
+	lib := standin.Open(t, cudaVendor.library, 32)
+	d := open(t, register(func() (gpu.Driver, error) {
+		driver, err := cudaVendor.load(lib.Name)
+		return gpu.RaisePlanes(driver, 0.5), err
+	}))
+	cases := conformance.Cases()
+	for _, dtype := range []string{"float32", "float16", "bfloat16"} {
+		i := slices.IndexFunc(cases, func(c conformance.Case) bool { return c.Name == "joiner/bounds/planes/unsure/"+dtype })
+		if err := cases[i].Run(d); err == nil {
+			t.Errorf("%s passed", cases[i].Name)
+		}
 	}
 }

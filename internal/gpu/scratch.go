@@ -1,37 +1,57 @@
 package gpu
 
-import "github.com/gornnt/rnnt/internal/backend"
+import (
+	"unsafe"
+
+	"github.com/gornnt/rnnt/internal/backend"
+	"github.com/gornnt/rnnt/internal/refine"
+)
 
 const (
 	scratchAlign = 256 // what a BLAS's fastest kernels ask for
 	tileRowUnit  = 128 // the rows of a BLAS's block
 
-	// The sizes of the kernels' Span and Interval.
-	spanBytes, intervalBytes = 20, 8
+	// The sizes of the kernels' Span, Interval and FrameSurvey.
+	spanBytes, intervalBytes, frameSurveyBytes = 20, 8, 16
 )
 
 // tileRowBytes is the size of the kernels' TileRow.
 func tileRowBytes(dtype backend.DType) int { return 4 * dtype.Wide().Size() }
+
+// listedCellBytes is the size of an entry of the list of cells: see the kernels' ListedCell.
+func listedCellBytes(p *backend.Problem) int {
+	if p.Sectioned() {
+		return 8
+	}
+	return 4
+}
 
 // scratch is where a joiner's buffers lie in Problem.Scratch.
 type scratch struct {
 	vocabPitch, hiddenPitch int  // V and H, padded
 	fused                   bool // see fused.go
 	tileRows                int
-	slices, biasParts       int // the blocks of tile_gradient: across a tile, and at most down it
+	columnGroups, biasParts int // the blocks of tile_gradient: across a tile, and at most down it
 
 	// The list of cells.
 	spans, utteranceRows, starts, columnFrames, cells uintptr
 	labelScores, gradScale                            uintptr
+	// Forward has no use for the accumulators, so these lie in their place.
+	frameSurveys           uintptr
+	planes                 planes
+	anchorWeights, surveys uintptr
+	// For lattices in sections: their list and planes, and the cell that each Viterbi path has reached.
+	loaded, sectionPlanes, pathPlaces  uintptr
+	loadedNormalizers, loadedArcLogits uintptr // if every loaded cell gets its row
 	// The inputs as the kernels read them.
 	encoder, predictor, weight, bias, panels uintptr
-	// The accumulators. Those before weightSums lie together, to be zeroed at once.
-	encoderSums, predictorSums, biasSums, weightSums uintptr
-	blas                                             uintptr
-	blasBytes                                        int
-	// A tile. In backward, the gradients of its logits and then of its units take their places.
-	units, logits, rowScales, blankErrors, keptLogits uintptr
-	end                                               uintptr
+	// The accumulators. Those before weightAccumulators lie together, to be zeroed at once.
+	encoderAccumulators, predictorAccumulators, biasAccumulators, weightAccumulators uintptr
+	blas                                                                             uintptr
+	blasBytes                                                                        int
+	// A tile. In backward, the gradients of its logits and then of its activations take their places.
+	activations, logits, rowScales, blankErrors, keptLogits uintptr
+	end                                                     uintptr
 }
 
 func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
@@ -39,7 +59,7 @@ func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
 	s := scratch{vocabPitch: roundUp(p.Vocab, 64), hiddenPitch: roundUp(p.Joiner.Hidden, vecBytes/size), fused: g.canFuse(p)}
 	keptBytes := 0
 	if s.fused {
-		s.hiddenPitch, keptBytes = roundUp(s.hiddenPitch, kSlice), keptRowBytes(p)
+		s.hiddenPitch, keptBytes = roundUp(s.hiddenPitch, kKBlockDepth), keptRowBytes(p)
 	}
 
 	// Inputs that are not aligned get copies, in the place of up to half the tile. The size
@@ -48,24 +68,40 @@ func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
 	encoderBytes, predictorBytes := p.Batch*p.Frames*s.hiddenPitch*size, p.Batch*p.Columns*s.hiddenPitch*size
 	s.tileRows = g.tileRows(p, s.vocabPitch*size, rowBytes)
 	tileBytes := max(s.tileRows*rowBytes, roundUp(s.tileRows/2, tileRowUnit)*rowBytes+encoderBytes+predictorBytes)
-	s.slices = ceilDiv(s.vocabPitch*size/vecBytes, kSliceVectors)
-	s.biasParts = min(max(8*g.info.SMs/s.slices, 1), 2*g.info.SMs, s.tileRows/(kSliceGroups*kLoadsInFlight))
+	s.columnGroups = ceilDiv(s.vocabPitch*size/vecBytes, kGroupVectors)
+	s.biasParts = min(max(8*g.info.SMs/s.columnGroups, 1), 2*g.info.SMs, s.tileRows/(kGroupRows*kLoadsInFlight))
 	// Room to split the weight gradient's long sum, into parts of a few thousand rows or more.
 	s.blasBytes = min(min(max(s.tileRows/2048, 4), 32)*s.vocabPitch*s.hiddenPitch*wide, 32<<20)
 
-	l := layout{next: base, align: scratchAlign}
+	l, anchors := layout{next: base, align: scratchAlign}, p.Batch*(p.Frames+p.Columns)
+	listed := 0
+	if p.Sectioned() {
+		anchors = p.Batch * anchorStride(p)
+		s.loaded, s.pathPlaces = l.take(int(unsafe.Sizeof(loadSectionsArgs{}))), l.take(8*p.Batch)
+		s.sectionPlanes = l.take(8 * (p.Planes + 2) * planeCells(p))
+		s.loadedNormalizers, s.loadedArcLogits = l.take(2*wide*planeCells(p)), l.take(2*wide*planeCells(p))
+		listed = planeCells(p)
+	}
 	s.spans, s.utteranceRows, s.starts = l.take(spanBytes*p.Batch*p.Frames), l.take(4*p.Batch), l.take(4*p.Batch+4)
-	s.columnFrames, s.cells = l.take(intervalBytes*p.Batch*p.Columns), l.take(4*p.RowCount())
+	s.columnFrames, s.cells = l.take(intervalBytes*p.Batch*p.Columns), l.take(8+listedCellBytes(p)*max(p.RowCount(), anchors, listed))+8
 	if p.Constrained {
-		s.labelScores = l.take(8 * p.Cells())
+		s.labelScores = l.take(8 * planeCells(p))
 	}
 	s.gradScale, s.weight, s.bias = l.take(8), l.take(s.vocabPitch*s.hiddenPitch*size), l.take(s.vocabPitch*size)
 	if s.fused {
 		s.panels = l.take(s.vocabPitch * s.hiddenPitch * size)
 	}
-	s.encoderSums = l.take(p.Batch * p.Frames * s.hiddenPitch * wide)
-	s.predictorSums = l.take(p.Batch * p.Columns * s.hiddenPitch * wide)
-	s.biasSums, s.weightSums = l.take(s.biasParts*s.vocabPitch*wide), l.take(s.vocabPitch*s.hiddenPitch*wide)
+	forward := l
+	s.encoderAccumulators = l.take(p.Batch * p.Frames * s.hiddenPitch * wide)
+	s.predictorAccumulators = l.take(p.Batch * p.Columns * s.hiddenPitch * wide)
+	s.biasAccumulators, s.weightAccumulators = l.take(s.biasParts*s.vocabPitch*wide), l.take(s.vocabPitch*s.hiddenPitch*wide)
+	if refine.Applies(p) {
+		s.frameSurveys = forward.take(frameSurveyBytes * p.Batch * p.Frames)
+		s.planes.normals = forward.take(roundUp(anchors, tileRowUnit) * s.hiddenPitch * wide)
+		s.planes.terms, s.planes.starts = forward.take(anchors*2*wide), forward.take(4*p.Batch)
+		s.anchorWeights, s.surveys = forward.take(4*anchors), forward.take(p.Batch*int(unsafe.Sizeof(refine.Survey{})))
+		l.next = max(l.next, forward.next)
+	}
 	s.blas = l.take(s.blasBytes)
 	s.end = l.next + uintptr(tileBytes) + 7*scratchAlign
 
@@ -75,7 +111,7 @@ func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
 		s.encoder, s.predictor = l.take(encoderBytes), l.take(predictorBytes)
 		s.tileRows = min(s.tileRows, (tileBytes-encoderBytes-predictorBytes)/rowBytes/tileRowUnit*tileRowUnit)
 	}
-	s.units, s.logits = l.take(s.tileRows*s.hiddenPitch*size), l.take(s.tileRows*s.vocabPitch*size)
+	s.activations, s.logits = l.take(s.tileRows*s.hiddenPitch*size), l.take(s.tileRows*s.vocabPitch*size)
 	if s.fused {
 		s.keptLogits = l.take(s.tileRows * keptBytes) // forward takes the logits' place too
 	}
@@ -91,7 +127,7 @@ func (g *gpuBackend) tileRows(p *backend.Problem, logitBytes, rowBytes int) int 
 	if budget == 0 && p.Layout == backend.Ranged {
 		budget = min(max(p.RowCount()*rowBytes/4, 40<<20), 544<<20) // so that it is well below the pruned logits
 	} else if budget == 0 {
-		budget = max(min(p.Cells()*logitBytes/10, 544<<20), min(24*p.Cells(), 960<<20), 240<<20)
+		budget = max(min(planeCells(p)*logitBytes/10, 544<<20), min(24*planeCells(p), 960<<20), 240<<20)
 	}
 	rows := max(budget/rowBytes/tileRowUnit, 1) * tileRowUnit
 	if wave := tileRowUnit * g.info.SMs; rows > 2*wave {

@@ -1,44 +1,63 @@
 package gpu
 
-import "unsafe"
+import (
+	"github.com/gornnt/rnnt/internal/backend"
+)
 
 // A cellList is what the host knows of the list of cells that a joiner visits.
 type cellList struct {
-	starts  []int // each utterance's first row, and the end
-	pending int   // the cells that will have only bounds once these rows are scored
-	stale   bool
+	rows  int
+	first int // the row at which it starts, if that is not 0
+	// If the host has not waited for the list, rows is the most that it can have, and the kernels read its end at this address.
+	end    uintptr
+	starts []int // if it has, each utterance's first row, and the end
 }
 
-func (l cellList) rows() int { return l.starts[len(l.starts)-1] }
+// choice returns the buffers for the selected cells.
+func (q *queue) choice() choice { return choice{spans: q.scratch.spans, rows: q.scratch.utteranceRows} }
 
-// choice is where a kernel that chooses cells writes. With tell, that includes the host.
-func (q *queue) choice(tell bool) choice {
-	c := choice{spans: q.scratch.spans, rows: q.scratch.utteranceRows}
-	if tell && q.mailbox() != nil {
-		c.tallies = uintptr(unsafe.Pointer(&q.box.tallies(q.p.Batch)[0]))
+// hostRows returns the pinned memory to which a kernel writes each utterance's count, or 0 if the host does not wait for those.
+func (q *queue) hostRows() uintptr {
+	if !q.waitsForList() || q.mailbox() == nil {
+		return 0
 	}
-	return c
+	return address(results[int32](q.box, q.p.Batch))
 }
 
-// listCells follows a choice. It finds each column's frames too if columnFrames is not 0.
+// postList follows the kernel that writes to hostRows.
+func (q *queue) postList() {
+	if q.waitsForList() {
+		q.post()
+	}
+}
+
+// listCells lists the selected cells. It finds each column's frames too if columnFrames is not 0.
 func (q *queue) listCells(columnFrames uintptr) {
-	q.post()
 	s, groups := &q.scratch, ceilDiv(q.p.Frames, kListFrames)
 	listCellsKernel.launch(q, grid{blocks: q.p.Batch * groups}, listCellsArgs{
 		spans: s.spans, rows: s.utteranceRows, cells: s.cells, starts: s.starts, columnFrames: columnFrames, groups: int32(groups),
 	})
 }
 
-// awaitList waits to learn the list's length. Work that does not depend on it should be queued first.
+// listEnd is where listCells writes the list's length.
+func (q *queue) listEnd() uintptr { return q.scratch.starts + 4*uintptr(q.p.Batch) }
+
+// awaitList may wait to learn the list's length, so work that does not depend on it should be queued first.
 func (q *queue) awaitList() cellList {
-	l := cellList{starts: make([]int, q.p.Batch+1)}
-	if !q.collect() {
-		return l
+	if !q.waitsForList() {
+		return cellList{rows: q.p.RowCount(), end: q.listEnd()}
 	}
-	for b, t := range q.box.tallies(q.p.Batch) {
-		l.starts[b+1] = l.starts[b] + max(int(t.rows), 0)
-		l.pending += int(t.pending)
-		l.stale = l.stale || t.rows < 0
+	if !q.collect() {
+		return cellList{}
+	}
+	l := cellList{starts: make([]int, q.p.Batch+1)}
+	for b, rows := range results[int32](q.box, q.p.Batch) {
+		if rows < 0 {
+			q.err = backend.ErrStaleState
+			return cellList{}
+		}
+		l.rows += int(rows)
+		l.starts[b+1] = l.rows
 	}
 	return l
 }
@@ -64,24 +83,24 @@ func (q *queue) padInputs(check bool) {
 type tile struct {
 	rows
 	first int // its place in the list
-	// Rows of zero units pad it to a multiple of tileRowUnit, so that a BLAS sees few shapes, and no ragged sums.
+	// Rows of zero activations pad it to a multiple of tileRowUnit, so that a BLAS sees few shapes, and no ragged sums.
 	paddedRows int32
 }
 
 // eachTile cuts the list into tiles of about equal size, and at most maxRows.
 func (q *queue) eachTile(l cellList, maxRows int, visit func(tile)) {
-	if l.rows() == 0 {
+	if l.rows == 0 {
 		return
 	}
 	s := &q.scratch
-	size := roundUp(ceilDiv(l.rows(), ceilDiv(l.rows(), maxRows)), tileRowUnit)
+	size := roundUp(ceilDiv(l.rows, ceilDiv(l.rows, maxRows)), tileRowUnit)
 	if wave := tileRowUnit * q.info.SMs; size > wave {
 		size = min(roundUp(size, wave), maxRows)
 	}
-	for first := 0; q.err == nil && first < l.rows(); first += size {
-		count := min(size, l.rows()-first)
+	for first, end := l.first, l.first+l.rows; q.err == nil && first < end; first += size {
+		count := min(size, end-first)
 		visit(tile{
-			rows:  rows{logits: s.logits, cells: s.cells + 4*uintptr(first), count: int32(count), pitch: int32(s.vocabPitch)},
+			rows:  rows{logits: s.logits, cells: s.cells + uintptr(listedCellBytes(q.p)*first), listEnd: listEnd{end: l.end, first: int32(first)}, count: int32(count), pitch: int32(s.vocabPitch)},
 			first: first, paddedRows: int32(roundUp(count, tileRowUnit)),
 		})
 	}
@@ -90,9 +109,9 @@ func (q *queue) eachTile(l cellList, maxRows int, visit func(tile)) {
 // computeLogits fills a tile.
 func (q *queue) computeLogits(t tile) {
 	s, h := &q.scratch, int32(q.scratch.hiddenPitch)
-	hiddenUnitsKernel.launch(q, hiddenUnitsKernel.each(int(t.paddedRows)*kRowLanes),
-		hiddenUnitsArgs{cells: t.cells, units: s.units, rows: t.count, paddedRows: t.paddedRows})
-	q.gemm(GEMM{A: s.units, AM: h, AK: 1, B: s.weight, BN: h, BK: 1, Bias: s.bias, C: t.logits, M: t.paddedRows, N: t.pitch, K: h})
+	hiddenActivationsKernel.launch(q, hiddenActivationsKernel.each(int(t.paddedRows)*kRowLanes),
+		hiddenActivationsArgs{cells: t.cells, activations: s.activations, listEnd: t.listEnd, rows: t.count, paddedRows: t.paddedRows})
+	q.gemm(GEMM{A: s.activations, AM: h, AK: 1, B: s.weight, BN: h, BK: 1, Bias: s.bias, C: t.logits, M: t.paddedRows, N: t.pitch, K: h})
 }
 
 // scoreList is pass 1 for the listed cells.

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/gornnt/rnnt"
+	"github.com/gornnt/rnnt/internal/backend"
 )
 
 // A trial is a tiny batch on one device, with room for its results.
@@ -20,6 +21,7 @@ type trial struct {
 	costs, frames, scores, blank, label rnnt.Tensor
 	grads                               rnnt.Gradients
 
+	testing backend.Testing
 	t       *testing.T
 	device  *rnnt.Device
 	tensors []rnnt.Tensor
@@ -63,20 +65,24 @@ func (r *trial) upload(host rnnt.Tensor) rnnt.Tensor {
 	return t
 }
 
+func (r *trial) context() context.Context {
+	return backend.WithTesting(context.Background(), r.testing)
+}
+
 func (r *trial) forward() error {
-	return rnnt.Forward(context.Background(), &r.w, r.Batch, r.Options, r.costs)
+	return rnnt.Forward(r.context(), &r.w, r.Batch, r.Options, r.costs)
 }
 
 func (r *trial) backward() error {
-	return rnnt.Backward(context.Background(), &r.w, r.Batch, r.Options, rnnt.Tensor{}, r.grads)
+	return rnnt.Backward(r.context(), &r.w, r.Batch, r.Options, rnnt.Tensor{}, r.grads)
 }
 
 func (r *trial) align() error {
-	return rnnt.Align(context.Background(), &r.w, r.Batch, r.Options, r.frames, r.scores)
+	return rnnt.Align(r.context(), &r.w, r.Batch, r.Options, r.frames, r.scores)
 }
 
 func (r *trial) posteriors() error {
-	return rnnt.Posteriors(context.Background(), &r.w, r.Batch, r.Options, r.blank, r.label)
+	return rnnt.Posteriors(r.context(), &r.w, r.Batch, r.Options, r.blank, r.label)
 }
 
 // contents returns the bytes of every tensor.

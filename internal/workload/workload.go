@@ -13,7 +13,7 @@ type Lengths struct{ Frames, Labels int }
 type Workload struct {
 	Name  string
 	Vocab int
-	// Batch is the standard batch size. CPUBatch keeps float32 logits under 1 GB.
+	// Batch is the standard batch size. CPUBatch keeps float32 logits under 2 GB.
 	Batch, CPUBatch int
 	// ByDefault is set if a benchmark runs it without being asked.
 	ByDefault bool
@@ -31,6 +31,7 @@ var Standard = []Workload{
 	{Name: "long", Vocab: 52, Batch: 16, CPUBatch: 4, ByDefault: true, draw: between(Lengths{1500, 300}, Lengths{1500, 300})},
 	{Name: "chars", Vocab: 28, Batch: 32, CPUBatch: 32, ByDefault: true, draw: between(Lengths{150, 40}, Lengths{150, 40})},
 	{Name: "medium", Vocab: 1024, Batch: 128, CPUBatch: 8, draw: between(Lengths{227, 40}, Lengths{244, 96})},
+	{Name: "large", Vocab: 1024, Batch: 128, CPUBatch: 1, draw: between(Lengths{850, 380}, Lengths{890, 420})},
 }
 
 // Draw returns the lengths of a batch. They are the same in every run,

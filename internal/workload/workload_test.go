@@ -45,7 +45,7 @@ func TestCPUBatchesAreSmallStartsOfTheStandardOnes(t *testing.T) {
 			t.Errorf("%s: the batches differ", w.Name)
 		}
 		most := Longest(small)
-		if bytes := 4 * int64(w.CPUBatch*most.Frames*(most.Labels+1)) * int64(w.Vocab); bytes >= 1e9 {
+		if bytes := 4 * int64(w.CPUBatch*most.Frames*(most.Labels+1)) * int64(w.Vocab); bytes >= 2e9 {
 			t.Errorf("%s: the logits take %d bytes", w.Name, bytes)
 		}
 	}

@@ -1,7 +1,7 @@
 """The benchmark's scripts, run as docs/reference/benchmarks.md says, on tiny inputs."""
 
 import json
-import re
+import subprocess
 import sys
 
 import pytest
@@ -13,22 +13,7 @@ from test_docs import shell as run
 
 sys.path.append(str(ROOT / "bench"))
 import lattice  # noqa: E402
-import shapes  # noqa: E402
 import workloads  # noqa: E402
-
-SHAPES_FILES = json.loads((ROOT / "cmd/rnnt/internal/shapes/testdata/cases.json").read_text())
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_shapes_are_read_as_the_command_reads_them(encoding):
-    for file in SHAPES_FILES:
-        data = file["text"].encode(encoding)
-        if "error" in file:
-            with pytest.raises(ValueError, match=re.escape(file["error"])):
-                shapes.read(data)
-        else:
-            rows, notes = shapes.read(data)
-            assert (rows, "; ".join(notes)) == ([(433, 101), (1500, 0)], file.get("note", "")), file["name"]
 
 
 @pytest.fixture
@@ -49,7 +34,7 @@ def folder(tmp_path):
 def test_a_long_trained_utterance_joins_five_recordings(folder):
     path = folder / "trained.safetensors"
     file = safetensors.torch.load_file(path)
-    by_title = {w.title: w for w in workloads.trained_workloads(path, [torch.float32])}
+    by_title = {w.title: w for w in workloads.trained_workloads([path], [torch.float32])}
     assert by_title["parakeet tdt float32"].lengths == [(9, 3), (7, 2)] * 16
     batch = by_title["parakeet-long float32"].batch(torch.device("cpu"))
     encoder, predictor, weight, _ = batch.inputs
@@ -72,16 +57,17 @@ def test_the_lattice_picture_has_the_cells_that_matter(tmp_path):
     w = workloads.Workload("", [(frames, labels)], vocab, hidden=2, activation="identity", trained=trained)
     mask, bound = lattice.computed_cells(w.batch(torch.device("cpu")))
     assert mask[t, t // 2].all() and mask.float().mean() < 0.5 and bound < 1e-6
-    lattice.draw(mask.float(), mask, bound).savefig(tmp_path / "lattice.png")
+    lattice.draw({"Made up": (mask.float(), mask, bound)}).savefig(tmp_path / "lattice.png")
 
 
 def test_the_pages_commands_outlive_a_peer_that_crashes(folder):
     (folder / "fast_rnnt.py").write_text("import os; os._exit(9)")
     page = "docs/reference/benchmarks.md"
-    chosen = "--batch 1 --only 'libri float32' '*packed float32' parakeet 'chars float32'"
+    chosen = "--batch 1 --only 'libri float32' '*packed float32' parakeet parakeet-unsure 'chars float32'"
     chosen += " --contenders '*gornnt*' torchaudio tdt regular 'k2 pruned'"
-    line = command(page, "python bench/run.py").replace(" joiner ", " ")
-    run(f"PYTHONPATH=$PYTHONPATH:. {line} {chosen}; [ $? = 1 ]", folder)
+    line = command(page, "python bench/run.py").replace(" joiner ", " ").replace(" recordings ", " ")
+    subprocess.run(["go", "build", "-o", folder / "rnnt", "./cmd/rnnt"], cwd=ROOT, check=True)
+    run(f"PATH=$PATH:. PYTHONPATH=$PYTHONPATH:. {line} {chosen}; [ $? = 1 ]", folder)
 
     results = json.loads((folder / "results.json").read_text())
     rows = {(row["table"], row["workload"], row["contender"]): row for row in results}

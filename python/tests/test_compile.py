@@ -60,6 +60,21 @@ def test_the_states_formula_is_the_librarys(form, make):
             assert size == steps.state_bytes(form, inputs, indices, o)
 
 
+@pytest.mark.parametrize(("frames", "labels"), [(8192, 2046), (8192, 2047), (30_000, 700), (130_000, 50_000)])
+def test_the_formula_holds_for_long_lattices(frames, labels):
+    options = [Options(), Options(durations=[0, 1, 4]), Options(rnnt_type="constrained")]
+    if frames * labels < 2**30:  # these store the whole lattice
+        options += [Options(skip_threshold=0.0), Options(durations=[0, 17])]
+    for dtype in (torch.bfloat16, torch.float64):
+        inputs = [torch.empty(shape, dtype=dtype) for shape in ((2, frames, 1), (2, labels + 1, 1), (9, 1))]
+        targets, lengths = torch.empty(2, labels, dtype=torch.int32), torch.empty(2, dtype=torch.int32)
+        indices = targets, lengths, lengths, None, None
+        for o in options:
+            problem = native.Problem(JOINER, inputs, indices, o)
+            size = native.workspace_size(problem.set_inputs(inputs))[0]
+            assert size == steps.state_bytes(JOINER, inputs, indices, o)
+
+
 @pytest.mark.parametrize(
     ("loss", "make"),
     [

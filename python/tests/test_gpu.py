@@ -37,6 +37,33 @@ def test_graph_replays_with_new_inputs(gpu):
     assert got[0].isnan().tolist() == [False, True, False] and not got[1][1].any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_small_joiners_graph_replays_with_new_lengths(gpu, dtype):
+    static, graph = joiner(gpu, dtype), torch.cuda.CUDAGraph()
+    step(gornnt.joint_rnnt_loss, static)
+    with torch.cuda.graph(graph):
+        got = step(gornnt.joint_rnnt_loss, static, reduction="none")
+    fresh = joiner(gpu, dtype, frames=(3, 7, 5), labels=(4, 0, 1))
+    for old, new in zip(static, fresh, strict=True):
+        old.detach().copy_(new.detach())
+    graph.replay()
+    assert_same(got, step(gornnt.joint_rnnt_loss, fresh, reduction="none"))
+
+
+def test_each_replay_has_a_new_dropout_mask_which_backward_shares(gpu):
+    static, graph, costs = joiner(gpu, torch.float64), torch.cuda.CUDAGraph(), set()
+    options = {"dropout": 0.5, "activation": "identity", "reduction": "sum"}
+    step(gornnt.joint_rnnt_loss, static, **options)
+    with torch.cuda.graph(graph):
+        cost, _, _, _, bias_gradient = step(gornnt.joint_rnnt_loss, static, **options)
+    for _ in range(4):
+        graph.replay()
+        costs.add(cost.item())
+        # A row's gradient sums to 0 only if backward finds the logits that forward normalised.
+        assert bias_gradient.sum().abs() < 1e-9 < bias_gradient.norm()
+    assert len(costs) == 4
+
+
 def test_first_call_of_a_process_can_be_captured(gpu):
     run_python("""
 import torch, gornnt
@@ -51,9 +78,12 @@ assert_same(cost, gornnt.rnnt_loss(*arguments))
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_what_cannot_be_captured_is_refused(gpu):
-    fused, plain = joiner(gpu), batch(gpu, extra=2)
+    fused, plain = (
+        joiner(gpu, frames=(2000, 4, 6), labels=(400, 2, 1), vocab=500, hidden=64),
+        batch(gpu, extra=2),
+    )
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        with pytest.raises(RuntimeError, match="joiner cannot be captured"):
+        with pytest.raises(RuntimeError, match="joiner this large cannot be captured"):
             gornnt.joint_rnnt_loss(*fused)
         with pytest.raises(RuntimeError, match="tiled loss cannot be captured"):
             gornnt.tiled_rnnt_loss(torch.add, *fused[:2], *fused[4:])

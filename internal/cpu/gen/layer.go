@@ -8,18 +8,18 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// These are simd.PanelRows and simd.PanelBytes.
-const panelRows, panelBytes = 6, 256
+// These are simd.PanelRows, simd.PanelBytes and simd.DotRows.
+const panelRows, panelBytes, dotRows = 6, 256, 5
 
 // layer generates the joiner's kernels, and returns the Go value that lists them.
 func (v vectors) layer() string {
-	multiply, add, dot, activations := v.multiply(), v.addKernel(), v.dot(), v.activationKernels()
+	multiply, add, dot, dots, activations := v.multiply(), v.addKernel(), v.dot(), v.dots(), v.activationKernels()
 	drop := "drop[float64]"
 	if v.size == 4 {
 		drop = v.drop()
 	}
-	return fmt.Sprintf("Layer[%s]{\nMultiply: %s,\nAdd: %s,\nDot: %s,\nActivations: Activations[%[1]s]{\n%[5]s},\nDrop: %s,\n}",
-		v.goType(), multiply, add, dot, activations, drop)
+	return fmt.Sprintf("Layer[%s]{\nMultiply: %s,\nAdd: %s,\nDot: %s,\nDots: %s,\nActivations: Activations[%[1]s]{\n%[6]s},\nDrop: %s,\n}",
+		v.goType(), multiply, add, dot, dots, activations, drop)
 }
 
 // multiply keeps panelRows rows of sums in three quarters of the registers: a whole panel in AVX-512, a quarter of one in AVX2.
@@ -122,6 +122,49 @@ func (v vectors) dot() string {
 	result, err := ReturnIndex(0).Resolve()
 	check(err)
 	pick(v, VMOVSS, VMOVSD)(total.AsX(), result.Addr)
+	restore()
+	finish()
+	return name
+}
+
+// dots loads each vector of x once for all rows, and keeps two sums for each.
+func (v vectors) dots() string {
+	name := v.function("dots"+v.suffix(), fmt.Sprintf("x []%[1]s, rows *[%[2]d]*%[1]s, products *[%[2]d]%[1]s", v.goType(), dotRows))
+	restore := flushSubnormals()
+	x, n, i, list := base("x"), length("x"), counter(), integer("rows")
+	var rows [dotRows]reg.Register
+	var sums [dotRows][2]reg.VecVirtual
+	for r := range rows {
+		rows[r], sums[r] = GP64(), [2]reg.VecVirtual{v.zero(), v.zero()}
+		MOVQ(Mem{Base: list, Disp: 8 * r}, rows[r])
+	}
+	at := func(start reg.Register, k int) Mem {
+		return Mem{Base: start, Index: i, Scale: uint8(v.size), Disp: k * v.bytes}
+	}
+	for _, count := range []int{2, 1} {
+		loop(i, n, count*v.lanes(), func() {
+			for k := range count {
+				own := v.copyOf(at(x, k))
+				for r, row := range rows {
+					v.addProduct(sums[r][k], own, at(row, k))
+				}
+			}
+		})
+	}
+	v.tail(i, n, func(load, _ func(Mem, Op)) {
+		a, b := v.vector(), v.vector()
+		load(at(x, 0), a)
+		for r, row := range rows {
+			load(at(row, 0), b)
+			v.addProduct(sums[r][1], a, b)
+		}
+	})
+	products := integer("products")
+	for r, pair := range sums {
+		v.add(pair[0], pair[0], pair[1])
+		v.reduce(pair[0], v.add)
+		pick(v, VMOVSS, VMOVSD)(pair[0].AsX(), Mem{Base: products, Disp: r * v.size})
+	}
 	restore()
 	finish()
 	return name

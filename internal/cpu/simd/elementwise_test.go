@@ -118,6 +118,7 @@ func testLayer[T Float](t *testing.T, l *Layer[T], tolerance, tiny float64) {
 	}
 	testMultiply(t, l)
 	testDot(t, l)
+	testDots(t, l)
 }
 
 // Small integers make every sum exact.
@@ -132,6 +133,33 @@ func testDot[T Float](t *testing.T, l *Layer[T]) {
 		got := l.Dot(view[T](first.place(dtypeOf[T](), shift, x)), view[T](second.place(dtypeOf[T](), shift*3%16, y)))
 		if float64(got) != want {
 			t.Fatalf("Dot in %T, n=%d shift=%d: got %v, want %v", got, n, shift, got, want)
+		}
+	})
+}
+
+// Small integers make every sum exact.
+func testDots[T Float](t *testing.T, l *Layer[T]) {
+	random := rand.New(rand.NewPCG(7, 7))
+	var arenas [1 + DotRows]*arena
+	for i := range arenas {
+		arenas[i] = newArena(t, 4096)
+	}
+	eachShape(func(n, shift int) {
+		var vectors [1 + DotRows][]T
+		var rows [DotRows]*T
+		var got, want [DotRows]T
+		for k := range vectors {
+			values := make([]float64, n)
+			for i := range values {
+				values[i] = float64(random.IntN(41) - 20)
+			}
+			vectors[k] = view[T](arenas[k].place(dtypeOf[T](), shift*(k+1)%16, values))
+		}
+		for k := range rows {
+			rows[k], want[k] = unsafe.SliceData(vectors[1+k]), dot(vectors[0], vectors[1+k])
+		}
+		if l.Dots(vectors[0], &rows, &got); got != want {
+			t.Fatalf("Dots, n=%d shift=%d: got %v, want %v", n, shift, got, want)
 		}
 	})
 }

@@ -26,6 +26,7 @@ var avx2 = Kernels{
 		Multiply: multiplyF32AVX2,
 		Add:      addF32AVX2,
 		Dot:      dotF32AVX2,
+		Dots:     dotsF32AVX2,
 		Activations: Activations[float32]{
 			backend.Tanh:      {applyTanhF32AVX2, chainTanhF32AVX2},
 			backend.ReLU:      {applyReLUF32AVX2, chainReLUF32AVX2},
@@ -42,6 +43,7 @@ var avx2 = Kernels{
 		Multiply: multiplyF64AVX2,
 		Add:      addF64AVX2,
 		Dot:      dotF64AVX2,
+		Dots:     dotsF64AVX2,
 		Activations: Activations[float64]{
 			backend.Tanh:      {applyTanhF64AVX2, chainTanhF64AVX2},
 			backend.ReLU:      {applyReLUF64AVX2, chainReLUF64AVX2},
@@ -72,6 +74,7 @@ var avx512 = Kernels{
 		Multiply: multiplyF32AVX512,
 		Add:      addF32AVX512,
 		Dot:      dotF32AVX512,
+		Dots:     dotsF32AVX512,
 		Activations: Activations[float32]{
 			backend.Tanh:      {applyTanhF32AVX512, chainTanhF32AVX512},
 			backend.ReLU:      {applyReLUF32AVX512, chainReLUF32AVX512},
@@ -88,6 +91,7 @@ var avx512 = Kernels{
 		Multiply: multiplyF64AVX512,
 		Add:      addF64AVX512,
 		Dot:      dotF64AVX512,
+		Dots:     dotsF64AVX512,
 		Activations: Activations[float64]{
 			backend.Tanh:      {applyTanhF64AVX512, chainTanhF64AVX512},
 			backend.ReLU:      {applyReLUF64AVX512, chainReLUF64AVX512},
@@ -166,6 +170,9 @@ func addF32AVX2(x, y []float32)
 func dotF32AVX2(x, y []float32) float32
 
 //go:noescape
+func dotsF32AVX2(x []float32, rows *[5]*float32, products *[5]float32)
+
+//go:noescape
 func applyTanhF32AVX2(x, y []float32, negativeSlope float32)
 
 //go:noescape
@@ -224,6 +231,9 @@ func addF64AVX2(x, y []float64)
 
 //go:noescape
 func dotF64AVX2(x, y []float64) float64
+
+//go:noescape
+func dotsF64AVX2(x []float64, rows *[5]*float64, products *[5]float64)
 
 //go:noescape
 func applyTanhF64AVX2(x, y []float64, negativeSlope float64)
@@ -343,6 +353,9 @@ func addF32AVX512(x, y []float32)
 func dotF32AVX512(x, y []float32) float32
 
 //go:noescape
+func dotsF32AVX512(x []float32, rows *[5]*float32, products *[5]float32)
+
+//go:noescape
 func applyTanhF32AVX512(x, y []float32, negativeSlope float32)
 
 //go:noescape
@@ -401,6 +414,9 @@ func addF64AVX512(x, y []float64)
 
 //go:noescape
 func dotF64AVX512(x, y []float64) float64
+
+//go:noescape
+func dotsF64AVX512(x []float64, rows *[5]*float64, products *[5]float64)
 
 //go:noescape
 func applyTanhF64AVX512(x, y []float64, negativeSlope float64)

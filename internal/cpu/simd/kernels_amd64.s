@@ -2659,6 +2659,134 @@ done122:
 	VZEROUPPER
 	RET
 
+// func dotsF32AVX2(x []float32, rows *[5]*float32, products *[5]float32)
+// Requires: AVX, FMA3
+TEXT ·dotsF32AVX2(SB), NOSPLIT, $8-40
+	VSTMXCSR (SP)
+	MOVL     (SP), AX
+	ORL      $0x00008040, AX
+	MOVL     AX, 4(SP)
+	VLDMXCSR 4(SP)
+	MOVQ     x_base+0(FP), AX
+	MOVQ     x_len+8(FP), CX
+	XORL     DX, DX
+	MOVQ     rows+24(FP), BX
+	VXORPS   Y0, Y0, Y0
+	VXORPS   Y1, Y1, Y1
+	MOVQ     (BX), SI
+	VXORPS   Y2, Y2, Y2
+	VXORPS   Y3, Y3, Y3
+	MOVQ     8(BX), DI
+	VXORPS   Y4, Y4, Y4
+	VXORPS   Y5, Y5, Y5
+	MOVQ     16(BX), R8
+	VXORPS   Y6, Y6, Y6
+	VXORPS   Y7, Y7, Y7
+	MOVQ     24(BX), R9
+	VXORPS   Y8, Y8, Y8
+	VXORPS   Y9, Y9, Y9
+	MOVQ     32(BX), BX
+	LEAQ     -16(CX), R10
+	CMPQ     DX, R10
+	JGT      done124
+
+loop123:
+	VMOVUPS     (AX)(DX*4), Y10
+	VFMADD231PS (SI)(DX*4), Y10, Y0
+	VFMADD231PS (DI)(DX*4), Y10, Y2
+	VFMADD231PS (R8)(DX*4), Y10, Y4
+	VFMADD231PS (R9)(DX*4), Y10, Y6
+	VFMADD231PS (BX)(DX*4), Y10, Y8
+	VMOVUPS     32(AX)(DX*4), Y10
+	VFMADD231PS 32(SI)(DX*4), Y10, Y1
+	VFMADD231PS 32(DI)(DX*4), Y10, Y3
+	VFMADD231PS 32(R8)(DX*4), Y10, Y5
+	VFMADD231PS 32(R9)(DX*4), Y10, Y7
+	VFMADD231PS 32(BX)(DX*4), Y10, Y9
+	ADDQ        $0x00000010, DX
+	CMPQ        DX, R10
+	JLE         loop123
+
+done124:
+	LEAQ -8(CX), R10
+	CMPQ DX, R10
+	JGT  done126
+
+loop125:
+	VMOVUPS     (AX)(DX*4), Y10
+	VFMADD231PS (SI)(DX*4), Y10, Y0
+	VFMADD231PS (DI)(DX*4), Y10, Y2
+	VFMADD231PS (R8)(DX*4), Y10, Y4
+	VFMADD231PS (R9)(DX*4), Y10, Y6
+	VFMADD231PS (BX)(DX*4), Y10, Y8
+	ADDQ        $0x00000008, DX
+	CMPQ        DX, R10
+	JLE         loop125
+
+done126:
+	SUBQ        DX, CX
+	JZ          done127
+	LEAQ        constants<>+416(SB), R10
+	NEGQ        CX
+	VMOVUPS     32(R10)(CX*4), Y10
+	VMASKMOVPS  (AX)(DX*4), Y10, Y11
+	VMASKMOVPS  (SI)(DX*4), Y10, Y12
+	VFMADD231PS Y12, Y11, Y1
+	VMASKMOVPS  (DI)(DX*4), Y10, Y12
+	VFMADD231PS Y12, Y11, Y3
+	VMASKMOVPS  (R8)(DX*4), Y10, Y12
+	VFMADD231PS Y12, Y11, Y5
+	VMASKMOVPS  (R9)(DX*4), Y10, Y12
+	VFMADD231PS Y12, Y11, Y7
+	VMASKMOVPS  (BX)(DX*4), Y10, Y12
+	VFMADD231PS Y12, Y11, Y9
+
+done127:
+	MOVQ       products+32(FP), AX
+	VADDPS     Y1, Y0, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	VPERMILPS  $0x4e, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	VPERMILPS  $0xb1, Y0, Y1
+	VADDPS     Y1, Y0, Y0
+	VMOVSS     X0, (AX)
+	VADDPS     Y3, Y2, Y2
+	VPERM2F128 $0x01, Y2, Y2, Y0
+	VADDPS     Y0, Y2, Y2
+	VPERMILPS  $0x4e, Y2, Y0
+	VADDPS     Y0, Y2, Y2
+	VPERMILPS  $0xb1, Y2, Y0
+	VADDPS     Y0, Y2, Y2
+	VMOVSS     X2, 4(AX)
+	VADDPS     Y5, Y4, Y4
+	VPERM2F128 $0x01, Y4, Y4, Y0
+	VADDPS     Y0, Y4, Y4
+	VPERMILPS  $0x4e, Y4, Y0
+	VADDPS     Y0, Y4, Y4
+	VPERMILPS  $0xb1, Y4, Y0
+	VADDPS     Y0, Y4, Y4
+	VMOVSS     X4, 8(AX)
+	VADDPS     Y7, Y6, Y6
+	VPERM2F128 $0x01, Y6, Y6, Y0
+	VADDPS     Y0, Y6, Y6
+	VPERMILPS  $0x4e, Y6, Y0
+	VADDPS     Y0, Y6, Y6
+	VPERMILPS  $0xb1, Y6, Y0
+	VADDPS     Y0, Y6, Y6
+	VMOVSS     X6, 12(AX)
+	VADDPS     Y9, Y8, Y8
+	VPERM2F128 $0x01, Y8, Y8, Y0
+	VADDPS     Y0, Y8, Y8
+	VPERMILPS  $0x4e, Y8, Y0
+	VADDPS     Y0, Y8, Y8
+	VPERMILPS  $0xb1, Y8, Y0
+	VADDPS     Y0, Y8, Y8
+	VMOVSS     X8, 16(AX)
+	VLDMXCSR   (SP)
+	VZEROUPPER
+	RET
+
 // func applyTanhF32AVX2(x []float32, y []float32, negativeSlope float32)
 // Requires: AVX, AVX2, FMA3
 TEXT ·applyTanhF32AVX2(SB), NOSPLIT, $0-52
@@ -2669,9 +2797,9 @@ TEXT ·applyTanhF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done124
+	JGT     done129
 
-loop123:
+loop128:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VADDPS       Y2, Y1, Y1
@@ -2702,11 +2830,11 @@ loop123:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop123
+	JLE          loop128
 
-done124:
+done129:
 	SUBQ         DX, CX
-	JZ           done125
+	JZ           done130
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -2739,7 +2867,7 @@ done124:
 	VORPS        Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done125:
+done130:
 	VZEROUPPER
 	RET
 
@@ -2753,9 +2881,9 @@ TEXT ·chainTanhF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done127
+	JGT     done132
 
-loop126:
+loop131:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VADDPS       Y2, Y2, Y2
@@ -2781,11 +2909,11 @@ loop126:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop126
+	JLE          loop131
 
-done127:
+done132:
 	SUBQ         DX, CX
-	JZ           done128
+	JZ           done133
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -2813,7 +2941,7 @@ done127:
 	VMULPS       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done128:
+done133:
 	VZEROUPPER
 	RET
 
@@ -2827,9 +2955,9 @@ TEXT ·applyReLUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ   y_base+24(FP), BX
 	LEAQ   -8(CX), SI
 	CMPQ   DX, SI
-	JGT    done130
+	JGT    done135
 
-loop129:
+loop134:
 	VMOVUPS (AX)(DX*4), Y1
 	VMOVUPS (BX)(DX*4), Y2
 	VADDPS  Y2, Y1, Y1
@@ -2837,11 +2965,11 @@ loop129:
 	VMOVUPS Y1, (AX)(DX*4)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop129
+	JLE     loop134
 
-done130:
+done135:
 	SUBQ       DX, CX
-	JZ         done131
+	JZ         done136
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*4), Y1
@@ -2851,7 +2979,7 @@ done130:
 	VMAXPS     Y2, Y0, Y2
 	VMASKMOVPS Y2, Y1, (AX)(DX*4)
 
-done131:
+done136:
 	VZEROUPPER
 	RET
 
@@ -2865,9 +2993,9 @@ TEXT ·chainReLUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ   y_base+24(FP), BX
 	LEAQ   -8(CX), SI
 	CMPQ   DX, SI
-	JGT    done133
+	JGT    done138
 
-loop132:
+loop137:
 	VMOVUPS (AX)(DX*4), Y1
 	VMOVUPS (BX)(DX*4), Y2
 	VCMPPS  $0x1e, Y0, Y2, Y2
@@ -2876,11 +3004,11 @@ loop132:
 	VMOVUPS Y1, (AX)(DX*4)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop132
+	JLE     loop137
 
-done133:
+done138:
 	SUBQ       DX, CX
-	JZ         done134
+	JZ         done139
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*4), Y1
@@ -2891,7 +3019,7 @@ done133:
 	VMULPS     Y3, Y2, Y2
 	VMASKMOVPS Y2, Y1, (AX)(DX*4)
 
-done134:
+done139:
 	VZEROUPPER
 	RET
 
@@ -2905,9 +3033,9 @@ TEXT ·applySigmoidF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done136
+	JGT     done141
 
-loop135:
+loop140:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VADDPS       Y2, Y1, Y1
@@ -2933,11 +3061,11 @@ loop135:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop135
+	JLE          loop140
 
-done136:
+done141:
 	SUBQ         DX, CX
-	JZ           done137
+	JZ           done142
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -2965,7 +3093,7 @@ done136:
 	VDIVPS       Y0, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done137:
+done142:
 	VZEROUPPER
 	RET
 
@@ -2979,9 +3107,9 @@ TEXT ·chainSigmoidF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done139
+	JGT     done144
 
-loop138:
+loop143:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VORPS        constants<>+1920(SB), Y2, Y2
@@ -3005,11 +3133,11 @@ loop138:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop138
+	JLE          loop143
 
-done139:
+done144:
 	SUBQ         DX, CX
-	JZ           done140
+	JZ           done145
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -3035,7 +3163,7 @@ done139:
 	VMULPS       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done140:
+done145:
 	VZEROUPPER
 	RET
 
@@ -3049,9 +3177,9 @@ TEXT ·applyGELUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done142
+	JGT     done147
 
-loop141:
+loop146:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VADDPS       Y2, Y1, Y1
@@ -3099,11 +3227,11 @@ loop141:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop141
+	JLE          loop146
 
-done142:
+done147:
 	SUBQ         DX, CX
-	JZ           done143
+	JZ           done148
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -3153,7 +3281,7 @@ done142:
 	VMULPS       Y0, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done143:
+done148:
 	VZEROUPPER
 	RET
 
@@ -3167,9 +3295,9 @@ TEXT ·chainGELUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done145
+	JGT     done150
 
-loop144:
+loop149:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VMULPS       constants<>+2016(SB), Y2, Y3
@@ -3218,11 +3346,11 @@ loop144:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop144
+	JLE          loop149
 
-done145:
+done150:
 	SUBQ         DX, CX
-	JZ           done146
+	JZ           done151
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -3273,7 +3401,7 @@ done145:
 	VMULPS       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done146:
+done151:
 	VZEROUPPER
 	RET
 
@@ -3287,9 +3415,9 @@ TEXT ·applyGELUTanhF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done148
+	JGT     done153
 
-loop147:
+loop152:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VADDPS       Y2, Y1, Y1
@@ -3319,11 +3447,11 @@ loop147:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop147
+	JLE          loop152
 
-done148:
+done153:
 	SUBQ         DX, CX
-	JZ           done149
+	JZ           done154
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -3355,7 +3483,7 @@ done148:
 	VMULPS       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done149:
+done154:
 	VZEROUPPER
 	RET
 
@@ -3371,9 +3499,9 @@ TEXT ·chainGELUTanhF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done151
+	JGT     done156
 
-loop150:
+loop155:
 	VMOVUPS      (AX)(DX*4), Y3
 	VMOVUPS      (BX)(DX*4), Y4
 	VMAXPS       Y4, Y1, Y4
@@ -3411,11 +3539,11 @@ loop150:
 	VMOVUPS      Y3, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop150
+	JLE          loop155
 
-done151:
+done156:
 	SUBQ         DX, CX
-	JZ           done152
+	JZ           done157
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y3
@@ -3455,7 +3583,7 @@ done151:
 	VMULPS       Y5, Y4, Y4
 	VMASKMOVPS   Y4, Y3, (AX)(DX*4)
 
-done152:
+done157:
 	VZEROUPPER
 	RET
 
@@ -3469,9 +3597,9 @@ TEXT ·applySiLUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done154
+	JGT     done159
 
-loop153:
+loop158:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VADDPS       Y2, Y1, Y1
@@ -3499,11 +3627,11 @@ loop153:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop153
+	JLE          loop158
 
-done154:
+done159:
 	SUBQ         DX, CX
-	JZ           done155
+	JZ           done160
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -3533,7 +3661,7 @@ done154:
 	VMULPS       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done155:
+done160:
 	VZEROUPPER
 	RET
 
@@ -3547,9 +3675,9 @@ TEXT ·chainSiLUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -8(CX), SI
 	CMPQ    DX, SI
-	JGT     done157
+	JGT     done162
 
-loop156:
+loop161:
 	VMOVUPS      (AX)(DX*4), Y1
 	VMOVUPS      (BX)(DX*4), Y2
 	VMOVUPS      Y2, Y3
@@ -3579,11 +3707,11 @@ loop156:
 	VMOVUPS      Y1, (AX)(DX*4)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop156
+	JLE          loop161
 
-done157:
+done162:
 	SUBQ         DX, CX
-	JZ           done158
+	JZ           done163
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*4), Y1
@@ -3615,7 +3743,7 @@ done157:
 	VMULPS       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*4)
 
-done158:
+done163:
 	VZEROUPPER
 	RET
 
@@ -3631,9 +3759,9 @@ TEXT ·applyLeakyReLUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done160
+	JGT          done165
 
-loop159:
+loop164:
 	VMOVUPS     (AX)(DX*4), Y3
 	VMOVUPS     (BX)(DX*4), Y4
 	VADDPS      Y4, Y3, Y3
@@ -3646,11 +3774,11 @@ loop159:
 	VMOVUPS     Y3, (AX)(DX*4)
 	ADDQ        $0x00000008, DX
 	CMPQ        DX, SI
-	JLE         loop159
+	JLE         loop164
 
-done160:
+done165:
 	SUBQ        DX, CX
-	JZ          done161
+	JZ          done166
 	LEAQ        constants<>+416(SB), SI
 	NEGQ        CX
 	VMOVUPS     32(SI)(CX*4), Y3
@@ -3665,7 +3793,7 @@ done160:
 	VMULPS      Y5, Y4, Y4
 	VMASKMOVPS  Y4, Y3, (AX)(DX*4)
 
-done161:
+done166:
 	VZEROUPPER
 	RET
 
@@ -3681,9 +3809,9 @@ TEXT ·chainLeakyReLUF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done163
+	JGT          done168
 
-loop162:
+loop167:
 	VMOVUPS     (AX)(DX*4), Y3
 	VMOVUPS     (BX)(DX*4), Y4
 	VCMPPS      $0x1e, Y0, Y4, Y4
@@ -3694,11 +3822,11 @@ loop162:
 	VMOVUPS     Y3, (AX)(DX*4)
 	ADDQ        $0x00000008, DX
 	CMPQ        DX, SI
-	JLE         loop162
+	JLE         loop167
 
-done163:
+done168:
 	SUBQ        DX, CX
-	JZ          done164
+	JZ          done169
 	LEAQ        constants<>+416(SB), SI
 	NEGQ        CX
 	VMOVUPS     32(SI)(CX*4), Y3
@@ -3711,7 +3839,7 @@ done163:
 	VMULPS      Y5, Y4, Y4
 	VMASKMOVPS  Y4, Y3, (AX)(DX*4)
 
-done164:
+done169:
 	VZEROUPPER
 	RET
 
@@ -3724,20 +3852,20 @@ TEXT ·applyIdentityF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ y_base+24(FP), BX
 	LEAQ -8(CX), SI
 	CMPQ DX, SI
-	JGT  done166
+	JGT  done171
 
-loop165:
+loop170:
 	VMOVUPS (AX)(DX*4), Y0
 	VMOVUPS (BX)(DX*4), Y1
 	VADDPS  Y1, Y0, Y0
 	VMOVUPS Y0, (AX)(DX*4)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop165
+	JLE     loop170
 
-done166:
+done171:
 	SUBQ       DX, CX
-	JZ         done167
+	JZ         done172
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*4), Y0
@@ -3746,7 +3874,7 @@ done166:
 	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DX*4)
 
-done167:
+done172:
 	VZEROUPPER
 	RET
 
@@ -3759,9 +3887,9 @@ TEXT ·chainIdentityF32AVX2(SB), NOSPLIT, $0-52
 	MOVQ y_base+24(FP), BX
 	LEAQ -8(CX), SI
 	CMPQ DX, SI
-	JGT  done169
+	JGT  done174
 
-loop168:
+loop173:
 	VMOVUPS (AX)(DX*4), Y0
 	VMOVUPS (BX)(DX*4), Y1
 	VMOVUPS constants<>+64(SB), Y1
@@ -3769,11 +3897,11 @@ loop168:
 	VMOVUPS Y0, (AX)(DX*4)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop168
+	JLE     loop173
 
-done169:
+done174:
 	SUBQ       DX, CX
-	JZ         done170
+	JZ         done175
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*4), Y0
@@ -3783,7 +3911,7 @@ done169:
 	VMULPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DX*4)
 
-done170:
+done175:
 	VZEROUPPER
 	RET
 
@@ -3802,9 +3930,9 @@ TEXT ·dropF32AVX2(SB), NOSPLIT, $0-36
 	XORL         DX, DX
 	LEAQ         -8(CX), BX
 	CMPQ         DX, BX
-	JGT          done172
+	JGT          done177
 
-loop171:
+loop176:
 	VMOVUPS   (AX)(DX*4), Y4
 	VMOVUPS   Y0, Y5
 	VPADDD    constants<>+2656(SB), Y0, Y0
@@ -3825,11 +3953,11 @@ loop171:
 	VMOVUPS   Y4, (AX)(DX*4)
 	ADDQ      $0x00000008, DX
 	CMPQ      DX, BX
-	JLE       loop171
+	JLE       loop176
 
-done172:
+done177:
 	SUBQ       DX, CX
-	JZ         done173
+	JZ         done178
 	LEAQ       constants<>+416(SB), BX
 	NEGQ       CX
 	VMOVUPS    32(BX)(CX*4), Y4
@@ -3852,7 +3980,7 @@ done172:
 	VMULPS     Y6, Y5, Y5
 	VMASKMOVPS Y5, Y4, (AX)(DX*4)
 
-done173:
+done178:
 	VZEROUPPER
 	RET
 
@@ -3876,9 +4004,9 @@ TEXT ·multiplyF64AVX2(SB), NOSPLIT, $8-64
 	MOVQ     $0x00000100, DI
 	LEAQ     -64(DI), DI
 	CMPQ     SI, DI
-	JGT      done175
+	JGT      done180
 
-loop174:
+loop179:
 	MOVQ       c+0(FP), R8
 	ADDQ       SI, R8
 	VXORPS     Y0, Y0, Y0
@@ -3912,7 +4040,7 @@ loop174:
 	ADDQ       CX, R9
 	ADDQ       SI, R10
 
-depth176:
+depth181:
 	VMOVUPS      (R10), Y12
 	VMOVUPS      32(R10), Y13
 	VBROADCASTSD (R8), Y14
@@ -3937,7 +4065,7 @@ depth176:
 	ADDQ         DX, R9
 	ADDQ         BX, R10
 	DECQ         R11
-	JNZ          depth176
+	JNZ          depth181
 	MOVQ         c+0(FP), R8
 	ADDQ         SI, R8
 	VADDPD       (R8), Y0, Y0
@@ -3972,9 +4100,9 @@ depth176:
 	ADDQ         AX, R8
 	ADDQ         $0x00000040, SI
 	CMPQ         SI, DI
-	JLE          loop174
+	JLE          loop179
 
-done175:
+done180:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -3988,20 +4116,20 @@ TEXT ·addF64AVX2(SB), NOSPLIT, $0-48
 	MOVQ y_base+24(FP), BX
 	LEAQ -4(CX), SI
 	CMPQ DX, SI
-	JGT  done178
+	JGT  done183
 
-loop177:
+loop182:
 	VMOVUPS (AX)(DX*8), Y0
 	VMOVUPS (BX)(DX*8), Y1
 	VADDPD  Y1, Y0, Y0
 	VMOVUPS Y0, (AX)(DX*8)
 	ADDQ    $0x00000004, DX
 	CMPQ    DX, SI
-	JLE     loop177
+	JLE     loop182
 
-done178:
+done183:
 	SUBQ       DX, CX
-	JZ         done179
+	JZ         done184
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*8), Y0
@@ -4010,7 +4138,7 @@ done178:
 	VADDPD     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DX*8)
 
-done179:
+done184:
 	VZEROUPPER
 	RET
 
@@ -4032,9 +4160,9 @@ TEXT ·dotF64AVX2(SB), NOSPLIT, $8-56
 	VXORPS   Y3, Y3, Y3
 	LEAQ     -16(DX), SI
 	CMPQ     BX, SI
-	JGT      done181
+	JGT      done186
 
-loop180:
+loop185:
 	VMOVUPS     (AX)(BX*8), Y4
 	VFMADD231PD (CX)(BX*8), Y4, Y0
 	VMOVUPS     32(AX)(BX*8), Y4
@@ -4045,23 +4173,23 @@ loop180:
 	VFMADD231PD 96(CX)(BX*8), Y4, Y3
 	ADDQ        $0x00000010, BX
 	CMPQ        BX, SI
-	JLE         loop180
+	JLE         loop185
 
-done181:
+done186:
 	LEAQ -4(DX), SI
 	CMPQ BX, SI
-	JGT  done183
+	JGT  done188
 
-loop182:
+loop187:
 	VMOVUPS     (AX)(BX*8), Y4
 	VFMADD231PD (CX)(BX*8), Y4, Y0
 	ADDQ        $0x00000004, BX
 	CMPQ        BX, SI
-	JLE         loop182
+	JLE         loop187
 
-done183:
+done188:
 	SUBQ        BX, DX
-	JZ          done184
+	JZ          done189
 	LEAQ        constants<>+416(SB), SI
 	NEGQ        DX
 	VMOVUPS     32(SI)(DX*8), Y4
@@ -4069,7 +4197,7 @@ done183:
 	VMASKMOVPS  (CX)(BX*8), Y4, Y4
 	VFMADD231PD Y4, Y5, Y1
 
-done184:
+done189:
 	VXORPS     Y4, Y4, Y4
 	VADDPD     Y2, Y0, Y0
 	VADDPD     Y3, Y1, Y1
@@ -4084,6 +4212,124 @@ done184:
 	VZEROUPPER
 	RET
 
+// func dotsF64AVX2(x []float64, rows *[5]*float64, products *[5]float64)
+// Requires: AVX, FMA3
+TEXT ·dotsF64AVX2(SB), NOSPLIT, $8-40
+	VSTMXCSR (SP)
+	MOVL     (SP), AX
+	ORL      $0x00008040, AX
+	MOVL     AX, 4(SP)
+	VLDMXCSR 4(SP)
+	MOVQ     x_base+0(FP), AX
+	MOVQ     x_len+8(FP), CX
+	XORL     DX, DX
+	MOVQ     rows+24(FP), BX
+	VXORPS   Y0, Y0, Y0
+	VXORPS   Y1, Y1, Y1
+	MOVQ     (BX), SI
+	VXORPS   Y2, Y2, Y2
+	VXORPS   Y3, Y3, Y3
+	MOVQ     8(BX), DI
+	VXORPS   Y4, Y4, Y4
+	VXORPS   Y5, Y5, Y5
+	MOVQ     16(BX), R8
+	VXORPS   Y6, Y6, Y6
+	VXORPS   Y7, Y7, Y7
+	MOVQ     24(BX), R9
+	VXORPS   Y8, Y8, Y8
+	VXORPS   Y9, Y9, Y9
+	MOVQ     32(BX), BX
+	LEAQ     -8(CX), R10
+	CMPQ     DX, R10
+	JGT      done191
+
+loop190:
+	VMOVUPS     (AX)(DX*8), Y10
+	VFMADD231PD (SI)(DX*8), Y10, Y0
+	VFMADD231PD (DI)(DX*8), Y10, Y2
+	VFMADD231PD (R8)(DX*8), Y10, Y4
+	VFMADD231PD (R9)(DX*8), Y10, Y6
+	VFMADD231PD (BX)(DX*8), Y10, Y8
+	VMOVUPS     32(AX)(DX*8), Y10
+	VFMADD231PD 32(SI)(DX*8), Y10, Y1
+	VFMADD231PD 32(DI)(DX*8), Y10, Y3
+	VFMADD231PD 32(R8)(DX*8), Y10, Y5
+	VFMADD231PD 32(R9)(DX*8), Y10, Y7
+	VFMADD231PD 32(BX)(DX*8), Y10, Y9
+	ADDQ        $0x00000008, DX
+	CMPQ        DX, R10
+	JLE         loop190
+
+done191:
+	LEAQ -4(CX), R10
+	CMPQ DX, R10
+	JGT  done193
+
+loop192:
+	VMOVUPS     (AX)(DX*8), Y10
+	VFMADD231PD (SI)(DX*8), Y10, Y0
+	VFMADD231PD (DI)(DX*8), Y10, Y2
+	VFMADD231PD (R8)(DX*8), Y10, Y4
+	VFMADD231PD (R9)(DX*8), Y10, Y6
+	VFMADD231PD (BX)(DX*8), Y10, Y8
+	ADDQ        $0x00000004, DX
+	CMPQ        DX, R10
+	JLE         loop192
+
+done193:
+	SUBQ        DX, CX
+	JZ          done194
+	LEAQ        constants<>+416(SB), R10
+	NEGQ        CX
+	VMOVUPS     32(R10)(CX*8), Y10
+	VMASKMOVPS  (AX)(DX*8), Y10, Y11
+	VMASKMOVPS  (SI)(DX*8), Y10, Y12
+	VFMADD231PD Y12, Y11, Y1
+	VMASKMOVPS  (DI)(DX*8), Y10, Y12
+	VFMADD231PD Y12, Y11, Y3
+	VMASKMOVPS  (R8)(DX*8), Y10, Y12
+	VFMADD231PD Y12, Y11, Y5
+	VMASKMOVPS  (R9)(DX*8), Y10, Y12
+	VFMADD231PD Y12, Y11, Y7
+	VMASKMOVPS  (BX)(DX*8), Y10, Y12
+	VFMADD231PD Y12, Y11, Y9
+
+done194:
+	MOVQ       products+32(FP), AX
+	VADDPD     Y1, Y0, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VADDPD     Y1, Y0, Y0
+	VPERMILPS  $0x4e, Y0, Y1
+	VADDPD     Y1, Y0, Y0
+	VMOVSD     X0, (AX)
+	VADDPD     Y3, Y2, Y2
+	VPERM2F128 $0x01, Y2, Y2, Y0
+	VADDPD     Y0, Y2, Y2
+	VPERMILPS  $0x4e, Y2, Y0
+	VADDPD     Y0, Y2, Y2
+	VMOVSD     X2, 8(AX)
+	VADDPD     Y5, Y4, Y4
+	VPERM2F128 $0x01, Y4, Y4, Y0
+	VADDPD     Y0, Y4, Y4
+	VPERMILPS  $0x4e, Y4, Y0
+	VADDPD     Y0, Y4, Y4
+	VMOVSD     X4, 16(AX)
+	VADDPD     Y7, Y6, Y6
+	VPERM2F128 $0x01, Y6, Y6, Y0
+	VADDPD     Y0, Y6, Y6
+	VPERMILPS  $0x4e, Y6, Y0
+	VADDPD     Y0, Y6, Y6
+	VMOVSD     X6, 24(AX)
+	VADDPD     Y9, Y8, Y8
+	VPERM2F128 $0x01, Y8, Y8, Y0
+	VADDPD     Y0, Y8, Y8
+	VPERMILPS  $0x4e, Y8, Y0
+	VADDPD     Y0, Y8, Y8
+	VMOVSD     X8, 32(AX)
+	VLDMXCSR   (SP)
+	VZEROUPPER
+	RET
+
 // func applyTanhF64AVX2(x []float64, y []float64, negativeSlope float64)
 // Requires: AVX, AVX2, FMA3
 TEXT ·applyTanhF64AVX2(SB), NOSPLIT, $0-56
@@ -4094,9 +4340,9 @@ TEXT ·applyTanhF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done186
+	JGT     done196
 
-loop185:
+loop195:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VADDPD       Y2, Y1, Y1
@@ -4134,11 +4380,11 @@ loop185:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop185
+	JLE          loop195
 
-done186:
+done196:
 	SUBQ         DX, CX
-	JZ           done187
+	JZ           done197
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -4178,7 +4424,7 @@ done186:
 	VORPD        Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done187:
+done197:
 	VZEROUPPER
 	RET
 
@@ -4192,9 +4438,9 @@ TEXT ·chainTanhF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done189
+	JGT     done199
 
-loop188:
+loop198:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VADDPD       Y2, Y2, Y2
@@ -4228,11 +4474,11 @@ loop188:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop188
+	JLE          loop198
 
-done189:
+done199:
 	SUBQ         DX, CX
-	JZ           done190
+	JZ           done200
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -4268,7 +4514,7 @@ done189:
 	VMULPD       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done190:
+done200:
 	VZEROUPPER
 	RET
 
@@ -4282,9 +4528,9 @@ TEXT ·applyReLUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ   y_base+24(FP), BX
 	LEAQ   -4(CX), SI
 	CMPQ   DX, SI
-	JGT    done192
+	JGT    done202
 
-loop191:
+loop201:
 	VMOVUPS (AX)(DX*8), Y1
 	VMOVUPS (BX)(DX*8), Y2
 	VADDPD  Y2, Y1, Y1
@@ -4292,11 +4538,11 @@ loop191:
 	VMOVUPS Y1, (AX)(DX*8)
 	ADDQ    $0x00000004, DX
 	CMPQ    DX, SI
-	JLE     loop191
+	JLE     loop201
 
-done192:
+done202:
 	SUBQ       DX, CX
-	JZ         done193
+	JZ         done203
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*8), Y1
@@ -4306,7 +4552,7 @@ done192:
 	VMAXPD     Y2, Y0, Y2
 	VMASKMOVPS Y2, Y1, (AX)(DX*8)
 
-done193:
+done203:
 	VZEROUPPER
 	RET
 
@@ -4320,9 +4566,9 @@ TEXT ·chainReLUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ   y_base+24(FP), BX
 	LEAQ   -4(CX), SI
 	CMPQ   DX, SI
-	JGT    done195
+	JGT    done205
 
-loop194:
+loop204:
 	VMOVUPS (AX)(DX*8), Y1
 	VMOVUPS (BX)(DX*8), Y2
 	VCMPPD  $0x1e, Y0, Y2, Y2
@@ -4331,11 +4577,11 @@ loop194:
 	VMOVUPS Y1, (AX)(DX*8)
 	ADDQ    $0x00000004, DX
 	CMPQ    DX, SI
-	JLE     loop194
+	JLE     loop204
 
-done195:
+done205:
 	SUBQ       DX, CX
-	JZ         done196
+	JZ         done206
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*8), Y1
@@ -4346,7 +4592,7 @@ done195:
 	VMULPD     Y3, Y2, Y2
 	VMASKMOVPS Y2, Y1, (AX)(DX*8)
 
-done196:
+done206:
 	VZEROUPPER
 	RET
 
@@ -4360,9 +4606,9 @@ TEXT ·applySigmoidF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done198
+	JGT     done208
 
-loop197:
+loop207:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VADDPD       Y2, Y1, Y1
@@ -4396,11 +4642,11 @@ loop197:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop197
+	JLE          loop207
 
-done198:
+done208:
 	SUBQ         DX, CX
-	JZ           done199
+	JZ           done209
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -4436,7 +4682,7 @@ done198:
 	VDIVPD       Y0, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done199:
+done209:
 	VZEROUPPER
 	RET
 
@@ -4450,9 +4696,9 @@ TEXT ·chainSigmoidF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done201
+	JGT     done211
 
-loop200:
+loop210:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VORPD        constants<>+2880(SB), Y2, Y2
@@ -4484,11 +4730,11 @@ loop200:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop200
+	JLE          loop210
 
-done201:
+done211:
 	SUBQ         DX, CX
-	JZ           done202
+	JZ           done212
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -4522,7 +4768,7 @@ done201:
 	VMULPD       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done202:
+done212:
 	VZEROUPPER
 	RET
 
@@ -4536,9 +4782,9 @@ TEXT ·applyGELUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done204
+	JGT     done214
 
-loop203:
+loop213:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VADDPD       Y2, Y1, Y1
@@ -4606,11 +4852,11 @@ loop203:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop203
+	JLE          loop213
 
-done204:
+done214:
 	SUBQ         DX, CX
-	JZ           done205
+	JZ           done215
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -4680,7 +4926,7 @@ done204:
 	VMULPD       Y0, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done205:
+done215:
 	VZEROUPPER
 	RET
 
@@ -4694,9 +4940,9 @@ TEXT ·chainGELUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done207
+	JGT     done217
 
-loop206:
+loop216:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VMULPD       constants<>+2944(SB), Y2, Y3
@@ -4765,11 +5011,11 @@ loop206:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop206
+	JLE          loop216
 
-done207:
+done217:
 	SUBQ         DX, CX
-	JZ           done208
+	JZ           done218
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -4840,7 +5086,7 @@ done207:
 	VMULPD       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done208:
+done218:
 	VZEROUPPER
 	RET
 
@@ -4854,9 +5100,9 @@ TEXT ·applyGELUTanhF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done210
+	JGT     done220
 
-loop209:
+loop219:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VADDPD       Y2, Y1, Y1
@@ -4894,11 +5140,11 @@ loop209:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop209
+	JLE          loop219
 
-done210:
+done220:
 	SUBQ         DX, CX
-	JZ           done211
+	JZ           done221
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -4938,7 +5184,7 @@ done210:
 	VMULPD       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done211:
+done221:
 	VZEROUPPER
 	RET
 
@@ -4954,9 +5200,9 @@ TEXT ·chainGELUTanhF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done213
+	JGT     done223
 
-loop212:
+loop222:
 	VMOVUPS      (AX)(DX*8), Y3
 	VMOVUPS      (BX)(DX*8), Y4
 	VMAXPD       Y4, Y1, Y4
@@ -5002,11 +5248,11 @@ loop212:
 	VMOVUPS      Y3, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop212
+	JLE          loop222
 
-done213:
+done223:
 	SUBQ         DX, CX
-	JZ           done214
+	JZ           done224
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y3
@@ -5054,7 +5300,7 @@ done213:
 	VMULPD       Y5, Y4, Y4
 	VMASKMOVPS   Y4, Y3, (AX)(DX*8)
 
-done214:
+done224:
 	VZEROUPPER
 	RET
 
@@ -5068,9 +5314,9 @@ TEXT ·applySiLUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done216
+	JGT     done226
 
-loop215:
+loop225:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VADDPD       Y2, Y1, Y1
@@ -5106,11 +5352,11 @@ loop215:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop215
+	JLE          loop225
 
-done216:
+done226:
 	SUBQ         DX, CX
-	JZ           done217
+	JZ           done227
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -5148,7 +5394,7 @@ done216:
 	VMULPD       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done217:
+done227:
 	VZEROUPPER
 	RET
 
@@ -5162,9 +5408,9 @@ TEXT ·chainSiLUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ    y_base+24(FP), BX
 	LEAQ    -4(CX), SI
 	CMPQ    DX, SI
-	JGT     done219
+	JGT     done229
 
-loop218:
+loop228:
 	VMOVUPS      (AX)(DX*8), Y1
 	VMOVUPS      (BX)(DX*8), Y2
 	VMOVUPS      Y2, Y3
@@ -5202,11 +5448,11 @@ loop218:
 	VMOVUPS      Y1, (AX)(DX*8)
 	ADDQ         $0x00000004, DX
 	CMPQ         DX, SI
-	JLE          loop218
+	JLE          loop228
 
-done219:
+done229:
 	SUBQ         DX, CX
-	JZ           done220
+	JZ           done230
 	LEAQ         constants<>+416(SB), SI
 	NEGQ         CX
 	VMOVUPS      32(SI)(CX*8), Y1
@@ -5246,7 +5492,7 @@ done219:
 	VMULPD       Y3, Y2, Y2
 	VMASKMOVPS   Y2, Y1, (AX)(DX*8)
 
-done220:
+done230:
 	VZEROUPPER
 	RET
 
@@ -5262,9 +5508,9 @@ TEXT ·applyLeakyReLUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -4(CX), SI
 	CMPQ         DX, SI
-	JGT          done222
+	JGT          done232
 
-loop221:
+loop231:
 	VMOVUPS     (AX)(DX*8), Y3
 	VMOVUPS     (BX)(DX*8), Y4
 	VADDPD      Y4, Y3, Y3
@@ -5277,11 +5523,11 @@ loop221:
 	VMOVUPS     Y3, (AX)(DX*8)
 	ADDQ        $0x00000004, DX
 	CMPQ        DX, SI
-	JLE         loop221
+	JLE         loop231
 
-done222:
+done232:
 	SUBQ        DX, CX
-	JZ          done223
+	JZ          done233
 	LEAQ        constants<>+416(SB), SI
 	NEGQ        CX
 	VMOVUPS     32(SI)(CX*8), Y3
@@ -5296,7 +5542,7 @@ done222:
 	VMULPD      Y5, Y4, Y4
 	VMASKMOVPS  Y4, Y3, (AX)(DX*8)
 
-done223:
+done233:
 	VZEROUPPER
 	RET
 
@@ -5312,9 +5558,9 @@ TEXT ·chainLeakyReLUF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -4(CX), SI
 	CMPQ         DX, SI
-	JGT          done225
+	JGT          done235
 
-loop224:
+loop234:
 	VMOVUPS     (AX)(DX*8), Y3
 	VMOVUPS     (BX)(DX*8), Y4
 	VCMPPD      $0x1e, Y0, Y4, Y4
@@ -5325,11 +5571,11 @@ loop224:
 	VMOVUPS     Y3, (AX)(DX*8)
 	ADDQ        $0x00000004, DX
 	CMPQ        DX, SI
-	JLE         loop224
+	JLE         loop234
 
-done225:
+done235:
 	SUBQ        DX, CX
-	JZ          done226
+	JZ          done236
 	LEAQ        constants<>+416(SB), SI
 	NEGQ        CX
 	VMOVUPS     32(SI)(CX*8), Y3
@@ -5342,7 +5588,7 @@ done225:
 	VMULPD      Y5, Y4, Y4
 	VMASKMOVPS  Y4, Y3, (AX)(DX*8)
 
-done226:
+done236:
 	VZEROUPPER
 	RET
 
@@ -5355,20 +5601,20 @@ TEXT ·applyIdentityF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ y_base+24(FP), BX
 	LEAQ -4(CX), SI
 	CMPQ DX, SI
-	JGT  done228
+	JGT  done238
 
-loop227:
+loop237:
 	VMOVUPS (AX)(DX*8), Y0
 	VMOVUPS (BX)(DX*8), Y1
 	VADDPD  Y1, Y0, Y0
 	VMOVUPS Y0, (AX)(DX*8)
 	ADDQ    $0x00000004, DX
 	CMPQ    DX, SI
-	JLE     loop227
+	JLE     loop237
 
-done228:
+done238:
 	SUBQ       DX, CX
-	JZ         done229
+	JZ         done239
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*8), Y0
@@ -5377,7 +5623,7 @@ done228:
 	VADDPD     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DX*8)
 
-done229:
+done239:
 	VZEROUPPER
 	RET
 
@@ -5390,9 +5636,9 @@ TEXT ·chainIdentityF64AVX2(SB), NOSPLIT, $0-56
 	MOVQ y_base+24(FP), BX
 	LEAQ -4(CX), SI
 	CMPQ DX, SI
-	JGT  done231
+	JGT  done241
 
-loop230:
+loop240:
 	VMOVUPS (AX)(DX*8), Y0
 	VMOVUPS (BX)(DX*8), Y1
 	VMOVUPS constants<>+576(SB), Y1
@@ -5400,11 +5646,11 @@ loop230:
 	VMOVUPS Y0, (AX)(DX*8)
 	ADDQ    $0x00000004, DX
 	CMPQ    DX, SI
-	JLE     loop230
+	JLE     loop240
 
-done231:
+done241:
 	SUBQ       DX, CX
-	JZ         done232
+	JZ         done242
 	LEAQ       constants<>+416(SB), SI
 	NEGQ       CX
 	VMOVUPS    32(SI)(CX*8), Y0
@@ -5414,7 +5660,7 @@ done231:
 	VMULPD     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DX*8)
 
-done232:
+done242:
 	VZEROUPPER
 	RET
 
@@ -5461,18 +5707,18 @@ TEXT ·statsF32AVX512(SB), NOSPLIT, $8-72
 	MOVQ         peak_len+32(FP), BX
 	LEAQ         -1(BX), BX
 	CMPQ         R8, BX
-	JGT          done234
+	JGT          done244
 
-loop233:
+loop243:
 	VMOVUPS.Z (CX)(AX*4), K1, Z11
 	VBLENDMPS Z11, Z10, K1, Z11
 	VMAXPS    Z9, Z11, Z12
 	XORL      R9, R9
 	LEAQ      -64(AX), R10
 	CMPQ      R9, R10
-	JGT       done236
+	JGT       done246
 
-loop235:
+loop245:
 	VMOVUPS (CX)(R9*4), Z13
 	VMOVUPS 64(CX)(R9*4), Z14
 	VMOVUPS 128(CX)(R9*4), Z15
@@ -5483,21 +5729,21 @@ loop235:
 	VMAXPS  Z13, Z12, Z12
 	ADDQ    $0x00000040, R9
 	CMPQ    R9, R10
-	JLE     loop235
+	JLE     loop245
 
-done236:
+done246:
 	LEAQ -16(AX), R10
 	CMPQ R9, R10
-	JGT  done238
+	JGT  done248
 
-loop237:
+loop247:
 	VMOVUPS (CX)(R9*4), Z13
 	VMAXPS  Z13, Z12, Z12
 	ADDQ    $0x00000010, R9
 	CMPQ    R9, R10
-	JLE     loop237
+	JLE     loop247
 
-done238:
+done248:
 	VSHUFF64X2    $0x4e, Z12, Z12, Z13
 	VMAXPS        Z13, Z12, Z12
 	VSHUFF64X2    $0xb1, Z12, Z12, Z13
@@ -5525,9 +5771,9 @@ done238:
 	XORL          R9, R9
 	LEAQ          -64(AX), R10
 	CMPQ          R9, R10
-	JGT           done240
+	JGT           done250
 
-loop239:
+loop249:
 	PREFETCHT0    (DX)(R9*4)
 	VMOVUPS       (CX)(R9*4), Z11
 	PREFETCHT0    64(DX)(R9*4)
@@ -5586,14 +5832,14 @@ loop239:
 	VFMADD231PS   Z22, Z18, K5, Z15
 	ADDQ          $0x00000040, R9
 	CMPQ          R9, R10
-	JLE           loop239
+	JLE           loop249
 
-done240:
+done250:
 	LEAQ -16(AX), R10
 	CMPQ R9, R10
-	JGT  done242
+	JGT  done252
 
-loop241:
+loop251:
 	PREFETCHT0    (DX)(R9*4)
 	VMOVUPS       (CX)(R9*4), Z11
 	VSUBPS        Z12, Z11, Z11
@@ -5610,9 +5856,9 @@ loop241:
 	VFMADD231PS   Z16, Z11, K2, Z14
 	ADDQ          $0x00000010, R9
 	CMPQ          R9, R10
-	JLE           loop241
+	JLE           loop251
 
-done242:
+done252:
 	VADDPS        Z15, Z14, Z14
 	VCVTDQ2PS     Z13, Z13
 	VSHUFF64X2    $0x44, Z13, Z14, Z15
@@ -5635,9 +5881,9 @@ done242:
 	ADDQ          stride+8(FP), DX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, BX
-	JLE           loop233
+	JLE           loop243
 
-done234:
+done244:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -5678,9 +5924,9 @@ TEXT ·softmaxF32AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), BX
 	LEAQ         -1(BX), R9
 	CMPQ         R8, R9
-	JGT          done244
+	JGT          done254
 
-loop243:
+loop253:
 	VMOVSD       (SI)(R8*8), X9
 	VCVTSD2SS    X9, X9, X9
 	VBROADCASTSS X9, Z9
@@ -5692,9 +5938,9 @@ loop243:
 	XORL         R10, R10
 	LEAQ         -64(AX), R11
 	CMPQ         R10, R11
-	JGT          done246
+	JGT          done256
 
-loop245:
+loop255:
 	PREFETCHT0    (BX)(R10*4)
 	VMOVUPS       (DX)(R10*4), Z12
 	PREFETCHT0    64(BX)(R10*4)
@@ -5761,14 +6007,14 @@ loop245:
 	VMOVUPS       Z15, 192(CX)(R10*4)
 	ADDQ          $0x00000040, R10
 	CMPQ          R10, R11
-	JLE           loop245
+	JLE           loop255
 
-done246:
+done256:
 	LEAQ -16(AX), R11
 	CMPQ R10, R11
-	JGT  done248
+	JGT  done258
 
-loop247:
+loop257:
 	PREFETCHT0    (BX)(R10*4)
 	VMOVUPS       (DX)(R10*4), Z12
 	VSUBPS        Z9, Z12, Z12
@@ -5787,9 +6033,9 @@ loop247:
 	VMOVUPS       Z12, (CX)(R10*4)
 	ADDQ          $0x00000010, R10
 	CMPQ          R10, R11
-	JLE           loop247
+	JLE           loop257
 
-done248:
+done258:
 	PREFETCHT0    (BX)(AX*4)
 	VSUBPS        Z9, Z11, Z11
 	VMULPS        Z2, Z11, Z11
@@ -5809,9 +6055,9 @@ done248:
 	ADDQ          stride+16(FP), CX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, R9
-	JLE           loop243
+	JLE           loop253
 
-done244:
+done254:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -5849,9 +6095,9 @@ TEXT ·streamF32AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), R9
 	LEAQ         -1(R9), R9
 	CMPQ         R8, R9
-	JGT          done250
+	JGT          done260
 
-loop249:
+loop259:
 	VMOVSD        (SI)(R8*8), X10
 	VCVTSD2SS     X10, X10, X10
 	VBROADCASTSS  X10, Z10
@@ -5883,21 +6129,21 @@ loop249:
 	VMINPS        Z8, Z12, Z12
 	VMULPS        Z9, Z12, Z12
 	CMPQ          DX, dst+0(FP)
-	JNE           other251
+	JNE           other261
 	VMOVUPS       Z12, K1, (DX)(R10*4)
-	JMP           done252
+	JMP           done262
 
-other251:
+other261:
 	VMOVAPS  Z12, K1, Z0
 	VMOVNTDQ Z0, (DX)(R10*4)
 
-done252:
+done262:
 	ADDQ $0x10, R10
 	LEAQ -64(AX), R11
 	CMPQ R10, R11
-	JGT  done254
+	JGT  done264
 
-loop253:
+loop263:
 	PREFETCHT0    (CX)(R10*4)
 	VMOVUPS       (BX)(R10*4), Z0
 	PREFETCHT0    64(CX)(R10*4)
@@ -5964,14 +6210,14 @@ loop253:
 	VMOVNTDQ      Z14, 192(DX)(R10*4)
 	ADDQ          $0x00000040, R10
 	CMPQ          R10, R11
-	JLE           loop253
+	JLE           loop263
 
-done254:
+done264:
 	LEAQ -16(AX), R11
 	CMPQ R10, R11
-	JGT  done256
+	JGT  done266
 
-loop255:
+loop265:
 	PREFETCHT0    (CX)(R10*4)
 	VMOVUPS       (BX)(R10*4), Z0
 	VSUBPS        Z10, Z0, Z0
@@ -5990,9 +6236,9 @@ loop255:
 	VMOVNTDQ      Z0, (DX)(R10*4)
 	ADDQ          $0x00000010, R10
 	CMPQ          R10, R11
-	JLE           loop255
+	JLE           loop265
 
-done256:
+done266:
 	MOVQ          n+24(FP), CX
 	SUBQ          R10, CX
 	MOVQ          $-1, R11
@@ -6019,9 +6265,9 @@ done256:
 	ADDQ          stride+16(FP), DX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, R9
-	JLE           loop249
+	JLE           loop259
 
-done250:
+done260:
 	VLDMXCSR (SP)
 	VMOVUPS  Z0, K1, (CX)
 	SFENCE
@@ -6043,9 +6289,9 @@ TEXT ·widenF32AVX512(SB), NOSPLIT, $0-24
 	XORL  BX, BX
 	LEAQ  -64(AX), SI
 	CMPQ  BX, SI
-	JGT   done258
+	JGT   done268
 
-loop257:
+loop267:
 	VMOVUPS (DX)(BX*4), Z0
 	VMOVUPS 64(DX)(BX*4), Z1
 	VMOVUPS 128(DX)(BX*4), Z2
@@ -6056,21 +6302,21 @@ loop257:
 	VMOVUPS Z3, 192(CX)(BX*4)
 	ADDQ    $0x00000040, BX
 	CMPQ    BX, SI
-	JLE     loop257
+	JLE     loop267
 
-done258:
+done268:
 	LEAQ -16(AX), SI
 	CMPQ BX, SI
-	JGT  done260
+	JGT  done270
 
-loop259:
+loop269:
 	VMOVUPS (DX)(BX*4), Z0
 	VMOVUPS Z0, (CX)(BX*4)
 	ADDQ    $0x00000010, BX
 	CMPQ    BX, SI
-	JLE     loop259
+	JLE     loop269
 
-done260:
+done270:
 	VMOVUPS.Z (DX)(AX*4), K1, Z0
 	VMOVUPS   Z0, K1, (CX)(AX*4)
 	VZEROUPPER
@@ -6119,18 +6365,18 @@ TEXT ·statsF16AVX512(SB), NOSPLIT, $8-72
 	MOVQ         peak_len+32(FP), BX
 	LEAQ         -1(BX), BX
 	CMPQ         R8, BX
-	JGT          done262
+	JGT          done272
 
-loop261:
+loop271:
 	VCVTPH2PS.Z (CX)(AX*2), K1, Z11
 	VBLENDMPS   Z11, Z10, K1, Z11
 	VMAXPS      Z9, Z11, Z12
 	XORL        R9, R9
 	LEAQ        -64(AX), R10
 	CMPQ        R9, R10
-	JGT         done264
+	JGT         done274
 
-loop263:
+loop273:
 	VCVTPH2PS (CX)(R9*2), Z13
 	VCVTPH2PS 32(CX)(R9*2), Z14
 	VCVTPH2PS 64(CX)(R9*2), Z15
@@ -6141,21 +6387,21 @@ loop263:
 	VMAXPS    Z13, Z12, Z12
 	ADDQ      $0x00000040, R9
 	CMPQ      R9, R10
-	JLE       loop263
+	JLE       loop273
 
-done264:
+done274:
 	LEAQ -16(AX), R10
 	CMPQ R9, R10
-	JGT  done266
+	JGT  done276
 
-loop265:
+loop275:
 	VCVTPH2PS (CX)(R9*2), Z13
 	VMAXPS    Z13, Z12, Z12
 	ADDQ      $0x00000010, R9
 	CMPQ      R9, R10
-	JLE       loop265
+	JLE       loop275
 
-done266:
+done276:
 	VSHUFF64X2    $0x4e, Z12, Z12, Z13
 	VMAXPS        Z13, Z12, Z12
 	VSHUFF64X2    $0xb1, Z12, Z12, Z13
@@ -6183,9 +6429,9 @@ done266:
 	XORL          R9, R9
 	LEAQ          -64(AX), R10
 	CMPQ          R9, R10
-	JGT           done268
+	JGT           done278
 
-loop267:
+loop277:
 	PREFETCHT0    (DX)(R9*2)
 	VCVTPH2PS     (CX)(R9*2), Z11
 	VCVTPH2PS     32(CX)(R9*2), Z16
@@ -6242,14 +6488,14 @@ loop267:
 	VFMADD231PS   Z22, Z18, K5, Z15
 	ADDQ          $0x00000040, R9
 	CMPQ          R9, R10
-	JLE           loop267
+	JLE           loop277
 
-done268:
+done278:
 	LEAQ -16(AX), R10
 	CMPQ R9, R10
-	JGT  done270
+	JGT  done280
 
-loop269:
+loop279:
 	PREFETCHT0    (DX)(R9*2)
 	VCVTPH2PS     (CX)(R9*2), Z11
 	VSUBPS        Z12, Z11, Z11
@@ -6266,9 +6512,9 @@ loop269:
 	VFMADD231PS   Z16, Z11, K2, Z14
 	ADDQ          $0x00000010, R9
 	CMPQ          R9, R10
-	JLE           loop269
+	JLE           loop279
 
-done270:
+done280:
 	VADDPS        Z15, Z14, Z14
 	VCVTDQ2PS     Z13, Z13
 	VSHUFF64X2    $0x44, Z13, Z14, Z15
@@ -6291,9 +6537,9 @@ done270:
 	ADDQ          stride+8(FP), DX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, BX
-	JLE           loop261
+	JLE           loop271
 
-done262:
+done272:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -6334,9 +6580,9 @@ TEXT ·softmaxF16AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), BX
 	LEAQ         -1(BX), R9
 	CMPQ         R8, R9
-	JGT          done272
+	JGT          done282
 
-loop271:
+loop281:
 	VMOVSD       (SI)(R8*8), X9
 	VCVTSD2SS    X9, X9, X9
 	VBROADCASTSS X9, Z9
@@ -6348,9 +6594,9 @@ loop271:
 	XORL         R10, R10
 	LEAQ         -64(AX), R11
 	CMPQ         R10, R11
-	JGT          done274
+	JGT          done284
 
-loop273:
+loop283:
 	PREFETCHT0    (BX)(R10*2)
 	VCVTPH2PS     (DX)(R10*2), Z12
 	VCVTPH2PS     32(DX)(R10*2), Z13
@@ -6415,14 +6661,14 @@ loop273:
 	VCVTPS2PH     $0x00, Z15, 96(CX)(R10*2)
 	ADDQ          $0x00000040, R10
 	CMPQ          R10, R11
-	JLE           loop273
+	JLE           loop283
 
-done274:
+done284:
 	LEAQ -16(AX), R11
 	CMPQ R10, R11
-	JGT  done276
+	JGT  done286
 
-loop275:
+loop285:
 	PREFETCHT0    (BX)(R10*2)
 	VCVTPH2PS     (DX)(R10*2), Z12
 	VSUBPS        Z9, Z12, Z12
@@ -6441,9 +6687,9 @@ loop275:
 	VCVTPS2PH     $0x00, Z12, (CX)(R10*2)
 	ADDQ          $0x00000010, R10
 	CMPQ          R10, R11
-	JLE           loop275
+	JLE           loop285
 
-done276:
+done286:
 	PREFETCHT0    (BX)(AX*2)
 	VSUBPS        Z9, Z11, Z11
 	VMULPS        Z2, Z11, Z11
@@ -6463,9 +6709,9 @@ done276:
 	ADDQ          stride+16(FP), CX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, R9
-	JLE           loop271
+	JLE           loop281
 
-done272:
+done282:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -6503,9 +6749,9 @@ TEXT ·streamF16AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), R9
 	LEAQ         -1(R9), R9
 	CMPQ         R8, R9
-	JGT          done278
+	JGT          done288
 
-loop277:
+loop287:
 	VMOVSD        (SI)(R8*8), X10
 	VCVTSD2SS     X10, X10, X10
 	VBROADCASTSS  X10, Z10
@@ -6537,22 +6783,22 @@ loop277:
 	VMINPS        Z8, Z12, Z12
 	VMULPS        Z9, Z12, Z12
 	CMPQ          DX, dst+0(FP)
-	JNE           other279
+	JNE           other289
 	VCVTPS2PH     $0x00, Z12, K1, (DX)(R10*2)
-	JMP           done280
+	JMP           done290
 
-other279:
+other289:
 	VMOVAPS   Z12, K1, Z0
 	VCVTPS2PH $0x00, Z0, Y0
 	VMOVNTDQ  Y0, (DX)(R10*2)
 
-done280:
+done290:
 	ADDQ $0x10, R10
 	LEAQ -64(AX), R11
 	CMPQ R10, R11
-	JGT  done282
+	JGT  done292
 
-loop281:
+loop291:
 	PREFETCHT0    (CX)(R10*2)
 	VCVTPH2PS     (BX)(R10*2), Z0
 	VCVTPH2PS     32(BX)(R10*2), Z12
@@ -6621,14 +6867,14 @@ loop281:
 	VMOVNTDQ      Y14, 96(DX)(R10*2)
 	ADDQ          $0x00000040, R10
 	CMPQ          R10, R11
-	JLE           loop281
+	JLE           loop291
 
-done282:
+done292:
 	LEAQ -16(AX), R11
 	CMPQ R10, R11
-	JGT  done284
+	JGT  done294
 
-loop283:
+loop293:
 	PREFETCHT0    (CX)(R10*2)
 	VCVTPH2PS     (BX)(R10*2), Z0
 	VSUBPS        Z10, Z0, Z0
@@ -6648,9 +6894,9 @@ loop283:
 	VMOVNTDQ      Y0, (DX)(R10*2)
 	ADDQ          $0x00000010, R10
 	CMPQ          R10, R11
-	JLE           loop283
+	JLE           loop293
 
-done284:
+done294:
 	MOVQ          n+24(FP), CX
 	SUBQ          R10, CX
 	MOVQ          $-1, R11
@@ -6677,9 +6923,9 @@ done284:
 	ADDQ          stride+16(FP), DX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, R9
-	JLE           loop277
+	JLE           loop287
 
-done278:
+done288:
 	VLDMXCSR  (SP)
 	VCVTPS2PH $0x00, Z0, K1, (CX)
 	SFENCE
@@ -6701,9 +6947,9 @@ TEXT ·widenF16AVX512(SB), NOSPLIT, $0-24
 	XORL  BX, BX
 	LEAQ  -64(AX), SI
 	CMPQ  BX, SI
-	JGT   done286
+	JGT   done296
 
-loop285:
+loop295:
 	VCVTPH2PS (DX)(BX*2), Z0
 	VCVTPH2PS 32(DX)(BX*2), Z1
 	VCVTPH2PS 64(DX)(BX*2), Z2
@@ -6714,21 +6960,21 @@ loop285:
 	VMOVUPS   Z3, 192(CX)(BX*4)
 	ADDQ      $0x00000040, BX
 	CMPQ      BX, SI
-	JLE       loop285
+	JLE       loop295
 
-done286:
+done296:
 	LEAQ -16(AX), SI
 	CMPQ BX, SI
-	JGT  done288
+	JGT  done298
 
-loop287:
+loop297:
 	VCVTPH2PS (DX)(BX*2), Z0
 	VMOVUPS   Z0, (CX)(BX*4)
 	ADDQ      $0x00000010, BX
 	CMPQ      BX, SI
-	JLE       loop287
+	JLE       loop297
 
-done288:
+done298:
 	VCVTPH2PS.Z (DX)(AX*2), K1, Z0
 	VMOVUPS     Z0, K1, (CX)(AX*4)
 	VZEROUPPER
@@ -6777,9 +7023,9 @@ TEXT ·statsBF16AVX512(SB), NOSPLIT, $8-72
 	MOVQ         peak_len+32(FP), BX
 	LEAQ         -1(BX), BX
 	CMPQ         R8, BX
-	JGT          done290
+	JGT          done300
 
-loop289:
+loop299:
 	VPMOVZXWD.Z (CX)(AX*2), K1, Z11
 	VPSLLD      $0x10, Z11, Z11
 	VBLENDMPS   Z11, Z10, K1, Z11
@@ -6787,9 +7033,9 @@ loop289:
 	XORL        R9, R9
 	LEAQ        -64(AX), R10
 	CMPQ        R9, R10
-	JGT         done292
+	JGT         done302
 
-loop291:
+loop301:
 	VPMOVZXWD (CX)(R9*2), Z13
 	VPSLLD    $0x10, Z13, Z13
 	VPMOVZXWD 32(CX)(R9*2), Z14
@@ -6804,22 +7050,22 @@ loop291:
 	VMAXPS    Z13, Z12, Z12
 	ADDQ      $0x00000040, R9
 	CMPQ      R9, R10
-	JLE       loop291
+	JLE       loop301
 
-done292:
+done302:
 	LEAQ -16(AX), R10
 	CMPQ R9, R10
-	JGT  done294
+	JGT  done304
 
-loop293:
+loop303:
 	VPMOVZXWD (CX)(R9*2), Z13
 	VPSLLD    $0x10, Z13, Z13
 	VMAXPS    Z13, Z12, Z12
 	ADDQ      $0x00000010, R9
 	CMPQ      R9, R10
-	JLE       loop293
+	JLE       loop303
 
-done294:
+done304:
 	VSHUFF64X2    $0x4e, Z12, Z12, Z13
 	VMAXPS        Z13, Z12, Z12
 	VSHUFF64X2    $0xb1, Z12, Z12, Z13
@@ -6847,9 +7093,9 @@ done294:
 	XORL          R9, R9
 	LEAQ          -64(AX), R10
 	CMPQ          R9, R10
-	JGT           done296
+	JGT           done306
 
-loop295:
+loop305:
 	PREFETCHT0    (DX)(R9*2)
 	VPMOVZXWD     (CX)(R9*2), Z11
 	VPSLLD        $0x10, Z11, Z11
@@ -6910,14 +7156,14 @@ loop295:
 	VFMADD231PS   Z22, Z18, K5, Z15
 	ADDQ          $0x00000040, R9
 	CMPQ          R9, R10
-	JLE           loop295
+	JLE           loop305
 
-done296:
+done306:
 	LEAQ -16(AX), R10
 	CMPQ R9, R10
-	JGT  done298
+	JGT  done308
 
-loop297:
+loop307:
 	PREFETCHT0    (DX)(R9*2)
 	VPMOVZXWD     (CX)(R9*2), Z11
 	VPSLLD        $0x10, Z11, Z11
@@ -6935,9 +7181,9 @@ loop297:
 	VFMADD231PS   Z16, Z11, K2, Z14
 	ADDQ          $0x00000010, R9
 	CMPQ          R9, R10
-	JLE           loop297
+	JLE           loop307
 
-done298:
+done308:
 	VADDPS        Z15, Z14, Z14
 	VCVTDQ2PS     Z13, Z13
 	VSHUFF64X2    $0x44, Z13, Z14, Z15
@@ -6960,9 +7206,9 @@ done298:
 	ADDQ          stride+8(FP), DX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, BX
-	JLE           loop289
+	JLE           loop299
 
-done290:
+done300:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -7005,9 +7251,9 @@ TEXT ·softmaxBF16AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), BX
 	LEAQ         -1(BX), R9
 	CMPQ         R8, R9
-	JGT          done300
+	JGT          done310
 
-loop299:
+loop309:
 	VMOVSD       (SI)(R8*8), X11
 	VCVTSD2SS    X11, X11, X11
 	VBROADCASTSS X11, Z11
@@ -7020,9 +7266,9 @@ loop299:
 	XORL         R10, R10
 	LEAQ         -64(AX), R11
 	CMPQ         R10, R11
-	JGT          done302
+	JGT          done312
 
-loop301:
+loop311:
 	PREFETCHT0    (BX)(R10*2)
 	VPMOVZXWD     (DX)(R10*2), Z14
 	VPSLLD        $0x10, Z14, Z14
@@ -7111,14 +7357,14 @@ loop301:
 	VPMOVDW       Z17, 96(CX)(R10*2)
 	ADDQ          $0x00000040, R10
 	CMPQ          R10, R11
-	JLE           loop301
+	JLE           loop311
 
-done302:
+done312:
 	LEAQ -16(AX), R11
 	CMPQ R10, R11
-	JGT  done304
+	JGT  done314
 
-loop303:
+loop313:
 	PREFETCHT0    (BX)(R10*2)
 	VPMOVZXWD     (DX)(R10*2), Z14
 	VPSLLD        $0x10, Z14, Z14
@@ -7143,9 +7389,9 @@ loop303:
 	VPMOVDW       Z14, (CX)(R10*2)
 	ADDQ          $0x00000010, R10
 	CMPQ          R10, R11
-	JLE           loop303
+	JLE           loop313
 
-done304:
+done314:
 	PREFETCHT0    (BX)(AX*2)
 	VSUBPS        Z11, Z13, Z13
 	VMULPS        Z4, Z13, Z13
@@ -7170,9 +7416,9 @@ done304:
 	ADDQ          stride+16(FP), CX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, R9
-	JLE           loop299
+	JLE           loop309
 
-done300:
+done310:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -7212,9 +7458,9 @@ TEXT ·streamBF16AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), R9
 	LEAQ         -1(R9), R9
 	CMPQ         R8, R9
-	JGT          done306
+	JGT          done316
 
-loop305:
+loop315:
 	VMOVSD        (SI)(R8*8), X12
 	VCVTSD2SS     X12, X12, X12
 	VBROADCASTSS  X12, Z12
@@ -7247,16 +7493,16 @@ loop305:
 	VMINPS        Z10, Z14, Z14
 	VMULPS        Z11, Z14, Z14
 	CMPQ          DX, dst+0(FP)
-	JNE           other307
+	JNE           other317
 	VPSRLD        $0x10, Z14, Z2
 	VANDPS        Z0, Z2, Z2
 	VPADDD        Z1, Z14, Z14
 	VPADDD        Z2, Z14, Z14
 	VPSRLD        $0x10, Z14, Z14
 	VPMOVDW       Z14, K1, (DX)(R10*2)
-	JMP           done308
+	JMP           done318
 
-other307:
+other317:
 	VMOVAPS  Z14, K1, Z2
 	VPSRLD   $0x10, Z2, Z14
 	VANDPS   Z0, Z14, Z14
@@ -7266,13 +7512,13 @@ other307:
 	VPMOVDW  Z2, Y2
 	VMOVNTDQ Y2, (DX)(R10*2)
 
-done308:
+done318:
 	ADDQ $0x10, R10
 	LEAQ -64(AX), R11
 	CMPQ R10, R11
-	JGT  done310
+	JGT  done320
 
-loop309:
+loop319:
 	PREFETCHT0    (CX)(R10*2)
 	VPMOVZXWD     (BX)(R10*2), Z2
 	VPSLLD        $0x10, Z2, Z2
@@ -7365,14 +7611,14 @@ loop309:
 	VMOVNTDQ      Y16, 96(DX)(R10*2)
 	ADDQ          $0x00000040, R10
 	CMPQ          R10, R11
-	JLE           loop309
+	JLE           loop319
 
-done310:
+done320:
 	LEAQ -16(AX), R11
 	CMPQ R10, R11
-	JGT  done312
+	JGT  done322
 
-loop311:
+loop321:
 	PREFETCHT0    (CX)(R10*2)
 	VPMOVZXWD     (BX)(R10*2), Z2
 	VPSLLD        $0x10, Z2, Z2
@@ -7398,9 +7644,9 @@ loop311:
 	VMOVNTDQ      Y2, (DX)(R10*2)
 	ADDQ          $0x00000010, R10
 	CMPQ          R10, R11
-	JLE           loop311
+	JLE           loop321
 
-done312:
+done322:
 	MOVQ          n+24(FP), CX
 	SUBQ          R10, CX
 	MOVQ          $-1, R11
@@ -7428,9 +7674,9 @@ done312:
 	ADDQ          stride+16(FP), DX
 	ADDQ          $0x00000001, R8
 	CMPQ          R8, R9
-	JLE           loop305
+	JLE           loop315
 
-done306:
+done316:
 	VLDMXCSR (SP)
 	VPSRLD   $0x10, Z2, Z3
 	VANDPS   Z0, Z3, Z3
@@ -7457,9 +7703,9 @@ TEXT ·widenBF16AVX512(SB), NOSPLIT, $0-24
 	XORL  BX, BX
 	LEAQ  -64(AX), SI
 	CMPQ  BX, SI
-	JGT   done314
+	JGT   done324
 
-loop313:
+loop323:
 	VPMOVZXWD (DX)(BX*2), Z0
 	VPSLLD    $0x10, Z0, Z0
 	VPMOVZXWD 32(DX)(BX*2), Z1
@@ -7474,22 +7720,22 @@ loop313:
 	VMOVUPS   Z3, 192(CX)(BX*4)
 	ADDQ      $0x00000040, BX
 	CMPQ      BX, SI
-	JLE       loop313
+	JLE       loop323
 
-done314:
+done324:
 	LEAQ -16(AX), SI
 	CMPQ BX, SI
-	JGT  done316
+	JGT  done326
 
-loop315:
+loop325:
 	VPMOVZXWD (DX)(BX*2), Z0
 	VPSLLD    $0x10, Z0, Z0
 	VMOVUPS   Z0, (CX)(BX*4)
 	ADDQ      $0x00000010, BX
 	CMPQ      BX, SI
-	JLE       loop315
+	JLE       loop325
 
-done316:
+done326:
 	VPMOVZXWD.Z (DX)(AX*2), K1, Z0
 	VPSLLD      $0x10, Z0, Z0
 	VMOVUPS     Z0, K1, (CX)(AX*4)
@@ -7545,39 +7791,39 @@ TEXT ·statsF64AVX512(SB), NOSPLIT, $8-72
 	MOVQ         peak_len+32(FP), BX
 	LEAQ         -1(BX), BX
 	CMPQ         R8, BX
-	JGT          done318
+	JGT          done328
 
-loop317:
+loop327:
 	VMOVUPD.Z (CX)(AX*8), K1, Z20
 	VBLENDMPD Z20, Z19, K1, Z20
 	VMAXPD    Z18, Z20, Z21
 	XORL      R9, R9
 	LEAQ      -16(AX), R10
 	CMPQ      R9, R10
-	JGT       done320
+	JGT       done330
 
-loop319:
+loop329:
 	VMOVUPD (CX)(R9*8), Z22
 	VMOVUPD 64(CX)(R9*8), Z23
 	VMAXPD  Z23, Z22, Z22
 	VMAXPD  Z22, Z21, Z21
 	ADDQ    $0x00000010, R9
 	CMPQ    R9, R10
-	JLE     loop319
+	JLE     loop329
 
-done320:
+done330:
 	LEAQ -8(AX), R10
 	CMPQ R9, R10
-	JGT  done322
+	JGT  done332
 
-loop321:
+loop331:
 	VMOVUPD (CX)(R9*8), Z22
 	VMAXPD  Z22, Z21, Z21
 	ADDQ    $0x00000008, R9
 	CMPQ    R9, R10
-	JLE     loop321
+	JLE     loop331
 
-done322:
+done332:
 	VSHUFF64X2   $0x4e, Z21, Z21, Z22
 	VMAXPD       Z22, Z21, Z21
 	VSHUFF64X2   $0xb1, Z21, Z21, Z22
@@ -7613,9 +7859,9 @@ done322:
 	XORL         R9, R9
 	LEAQ         -16(AX), R10
 	CMPQ         R9, R10
-	JGT          done324
+	JGT          done334
 
-loop323:
+loop333:
 	PREFETCHT0   (DX)(R9*8)
 	VMOVUPD      (CX)(R9*8), Z20
 	PREFETCHT0   64(DX)(R9*8)
@@ -7666,14 +7912,14 @@ loop323:
 	VFMADD231PD  Z27, Z24, Z23
 	ADDQ         $0x00000010, R9
 	CMPQ         R9, R10
-	JLE          loop323
+	JLE          loop333
 
-done324:
+done334:
 	LEAQ -8(AX), R10
 	CMPQ R9, R10
-	JGT  done326
+	JGT  done336
 
-loop325:
+loop335:
 	PREFETCHT0   (DX)(R9*8)
 	VMOVUPD      (CX)(R9*8), Z20
 	VSUBPD       Z21, Z20, Z20
@@ -7700,9 +7946,9 @@ loop325:
 	VFMADD231PD  Z24, Z20, Z22
 	ADDQ         $0x00000008, R9
 	CMPQ         R9, R10
-	JLE          loop325
+	JLE          loop335
 
-done326:
+done336:
 	VADDPD     Z23, Z22, Z22
 	VSHUFF64X2 $0x4e, Z22, Z22, Z20
 	VADDPD     Z20, Z22, Z22
@@ -7716,9 +7962,9 @@ done326:
 	ADDQ       stride+8(FP), DX
 	ADDQ       $0x00000001, R8
 	CMPQ       R8, BX
-	JLE        loop317
+	JLE        loop327
 
-done318:
+done328:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -7767,9 +8013,9 @@ TEXT ·softmaxF64AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), BX
 	LEAQ         -1(BX), R9
 	CMPQ         R8, R9
-	JGT          done328
+	JGT          done338
 
-loop327:
+loop337:
 	VMOVSD       (SI)(R8*8), X19
 	VBROADCASTSD X19, Z19
 	VMOVSD       (DI)(R8*8), X20
@@ -7779,9 +8025,9 @@ loop327:
 	XORL         R10, R10
 	LEAQ         -16(AX), R11
 	CMPQ         R10, R11
-	JGT          done330
+	JGT          done340
 
-loop329:
+loop339:
 	PREFETCHT0   (BX)(R10*8)
 	VMOVUPD      (DX)(R10*8), Z22
 	PREFETCHT0   64(BX)(R10*8)
@@ -7840,14 +8086,14 @@ loop329:
 	VMOVUPD      Z23, 64(CX)(R10*8)
 	ADDQ         $0x00000010, R10
 	CMPQ         R10, R11
-	JLE          loop329
+	JLE          loop339
 
-done330:
+done340:
 	LEAQ -8(AX), R11
 	CMPQ R10, R11
-	JGT  done332
+	JGT  done342
 
-loop331:
+loop341:
 	PREFETCHT0   (BX)(R10*8)
 	VMOVUPD      (DX)(R10*8), Z22
 	VSUBPD       Z19, Z22, Z22
@@ -7878,9 +8124,9 @@ loop331:
 	VMOVUPD      Z22, (CX)(R10*8)
 	ADDQ         $0x00000008, R10
 	CMPQ         R10, R11
-	JLE          loop331
+	JLE          loop341
 
-done332:
+done342:
 	PREFETCHT0   (BX)(AX*8)
 	VSUBPD       Z19, Z21, Z21
 	VMAXPD       Z21, Z0, Z21
@@ -7912,9 +8158,9 @@ done332:
 	ADDQ         stride+16(FP), CX
 	ADDQ         $0x00000001, R8
 	CMPQ         R8, R9
-	JLE          loop327
+	JLE          loop337
 
-done328:
+done338:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -7960,9 +8206,9 @@ TEXT ·streamF64AVX512(SB), NOSPLIT, $8-96
 	MOVQ         peak_len+40(FP), R9
 	LEAQ         -1(R9), R9
 	CMPQ         R8, R9
-	JGT          done334
+	JGT          done344
 
-loop333:
+loop343:
 	VMOVSD       (SI)(R8*8), X20
 	VBROADCASTSD X20, Z20
 	VMOVSD       (DI)(R8*8), X21
@@ -8004,21 +8250,21 @@ loop333:
 	VMINPD       Z18, Z22, Z22
 	VMULPD       Z19, Z22, Z22
 	CMPQ         DX, dst+0(FP)
-	JNE          other335
+	JNE          other345
 	VMOVUPD      Z22, K1, (DX)(R10*8)
-	JMP          done336
+	JMP          done346
 
-other335:
+other345:
 	VMOVAPD  Z22, K1, Z0
 	VMOVNTDQ Z0, (DX)(R10*8)
 
-done336:
+done346:
 	ADDQ $0x08, R10
 	LEAQ -16(AX), R11
 	CMPQ R10, R11
-	JGT  done338
+	JGT  done348
 
-loop337:
+loop347:
 	PREFETCHT0   (CX)(R10*8)
 	VMOVUPD      (BX)(R10*8), Z0
 	PREFETCHT0   64(CX)(R10*8)
@@ -8077,14 +8323,14 @@ loop337:
 	VMOVNTDQ     Z22, 64(DX)(R10*8)
 	ADDQ         $0x00000010, R10
 	CMPQ         R10, R11
-	JLE          loop337
+	JLE          loop347
 
-done338:
+done348:
 	LEAQ -8(AX), R11
 	CMPQ R10, R11
-	JGT  done340
+	JGT  done350
 
-loop339:
+loop349:
 	PREFETCHT0   (CX)(R10*8)
 	VMOVUPD      (BX)(R10*8), Z0
 	VSUBPD       Z20, Z0, Z0
@@ -8115,9 +8361,9 @@ loop339:
 	VMOVNTDQ     Z0, (DX)(R10*8)
 	ADDQ         $0x00000008, R10
 	CMPQ         R10, R11
-	JLE          loop339
+	JLE          loop349
 
-done340:
+done350:
 	MOVQ         n+24(FP), CX
 	SUBQ         R10, CX
 	MOVQ         $-1, R11
@@ -8156,9 +8402,9 @@ done340:
 	ADDQ         stride+16(FP), DX
 	ADDQ         $0x00000001, R8
 	CMPQ         R8, R9
-	JLE          loop333
+	JLE          loop343
 
-done334:
+done344:
 	VLDMXCSR (SP)
 	VMOVUPD  Z0, K1, (CX)
 	SFENCE
@@ -8180,30 +8426,30 @@ TEXT ·widenF64AVX512(SB), NOSPLIT, $0-24
 	XORL  BX, BX
 	LEAQ  -16(AX), SI
 	CMPQ  BX, SI
-	JGT   done342
+	JGT   done352
 
-loop341:
+loop351:
 	VMOVUPD (DX)(BX*8), Z0
 	VMOVUPD 64(DX)(BX*8), Z1
 	VMOVUPD Z0, (CX)(BX*8)
 	VMOVUPD Z1, 64(CX)(BX*8)
 	ADDQ    $0x00000010, BX
 	CMPQ    BX, SI
-	JLE     loop341
+	JLE     loop351
 
-done342:
+done352:
 	LEAQ -8(AX), SI
 	CMPQ BX, SI
-	JGT  done344
+	JGT  done354
 
-loop343:
+loop353:
 	VMOVUPD (DX)(BX*8), Z0
 	VMOVUPD Z0, (CX)(BX*8)
 	ADDQ    $0x00000008, BX
 	CMPQ    BX, SI
-	JLE     loop343
+	JLE     loop353
 
-done344:
+done354:
 	VMOVUPD.Z (DX)(AX*8), K1, Z0
 	VMOVUPD   Z0, K1, (CX)(AX*8)
 	VZEROUPPER
@@ -8218,15 +8464,15 @@ TEXT ·streamZerosAVX512(SB), NOSPLIT, $0-24
 	MOVQ   lines_len+8(FP), DX
 	LEAQ   -64(DX), DX
 	CMPQ   CX, DX
-	JGT    done346
+	JGT    done356
 
-loop345:
+loop355:
 	VMOVNTDQ Z0, (AX)(CX*1)
 	ADDQ     $0x00000040, CX
 	CMPQ     CX, DX
-	JLE      loop345
+	JLE      loop355
 
-done346:
+done356:
 	SFENCE
 	VZEROUPPER
 	RET
@@ -8256,9 +8502,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-24
 	XORL         DX, DX
 	LEAQ         -8(CX), BX
 	CMPQ         DX, BX
-	JGT          done348
+	JGT          done358
 
-loop347:
+loop357:
 	VMOVUPS      (AX)(DX*8), Z17
 	VMAXPD       Z17, Z0, Z17
 	VMOVUPS      Z3, Z18
@@ -8284,11 +8530,11 @@ loop347:
 	VMOVUPS      Z17, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, BX
-	JLE          loop347
+	JLE          loop357
 
-done348:
+done358:
 	SUBQ         DX, CX
-	JZ           done349
+	JZ           done359
 	MOVQ         $-1, BX
 	BZHIQ        CX, BX, BX
 	KMOVW        BX, K1
@@ -8316,7 +8562,7 @@ done348:
 	VMULPD       Z0, Z17, Z17
 	VMOVUPD      Z17, K1, (AX)(DX*8)
 
-done349:
+done359:
 	VZEROUPPER
 	RET
 
@@ -8335,9 +8581,9 @@ TEXT ·logAVX512(SB), NOSPLIT, $0-24
 	XORL         DX, DX
 	LEAQ         -8(CX), BX
 	CMPQ         DX, BX
-	JGT          done351
+	JGT          done361
 
-loop350:
+loop360:
 	VMOVUPS      (AX)(DX*8), Z7
 	VPADDQ       Z0, Z7, Z7
 	VPSRLQ       $0x34, Z7, Z8
@@ -8374,11 +8620,11 @@ loop350:
 	VMOVUPS      Z7, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, BX
-	JLE          loop350
+	JLE          loop360
 
-done351:
+done361:
 	SUBQ         DX, CX
-	JZ           done352
+	JZ           done362
 	MOVQ         $-1, BX
 	BZHIQ        CX, BX, BX
 	KMOVW        BX, K1
@@ -8417,7 +8663,7 @@ done351:
 	VFMADD231PD  Z6, Z0, Z7
 	VMOVUPD      Z7, K1, (AX)(DX*8)
 
-done352:
+done362:
 	VZEROUPPER
 	RET
 
@@ -8449,9 +8695,9 @@ TEXT ·logAddAVX512(SB), NOSPLIT, $0-48
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done354
+	JGT          done364
 
-loop353:
+loop363:
 	VMOVUPS      (AX)(DX*8), Z19
 	VMOVUPS      (BX)(DX*8), Z20
 	VMINPD       Z20, Z19, Z21
@@ -8513,11 +8759,11 @@ loop353:
 	VMOVUPS      Z19, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop353
+	JLE          loop363
 
-done354:
+done364:
 	SUBQ         DX, CX
-	JZ           done355
+	JZ           done365
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -8581,7 +8827,7 @@ done354:
 	VADDPD       Z21, Z19, Z19
 	VMOVUPD      Z19, K1, (AX)(DX*8)
 
-done355:
+done365:
 	VZEROUPPER
 	RET
 
@@ -8605,9 +8851,9 @@ TEXT ·multiplyF32AVX512(SB), NOSPLIT, $8-64
 	MOVQ     $0x00000100, DI
 	LEAQ     -256(DI), DI
 	CMPQ     SI, DI
-	JGT      done357
+	JGT      done367
 
-loop356:
+loop366:
 	MOVQ       c+0(FP), R8
 	ADDQ       SI, R8
 	VXORPS     Z0, Z0, Z0
@@ -8671,7 +8917,7 @@ loop356:
 	ADDQ       CX, R9
 	ADDQ       SI, R10
 
-depth358:
+depth368:
 	VMOVUPS      (R10), Z24
 	VMOVUPS      64(R10), Z25
 	VMOVUPS      128(R10), Z26
@@ -8710,7 +8956,7 @@ depth358:
 	ADDQ         DX, R9
 	ADDQ         BX, R10
 	DECQ         R11
-	JNZ          depth358
+	JNZ          depth368
 	MOVQ         c+0(FP), R8
 	ADDQ         SI, R8
 	VADDPS       (R8), Z0, Z0
@@ -8769,9 +9015,9 @@ depth358:
 	ADDQ         AX, R8
 	ADDQ         $0x00000100, SI
 	CMPQ         SI, DI
-	JLE          loop356
+	JLE          loop366
 
-done357:
+done367:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -8785,20 +9031,20 @@ TEXT ·addF32AVX512(SB), NOSPLIT, $0-48
 	MOVQ y_base+24(FP), BX
 	LEAQ -16(CX), SI
 	CMPQ DX, SI
-	JGT  done360
+	JGT  done370
 
-loop359:
+loop369:
 	VMOVUPS (AX)(DX*4), Z0
 	VMOVUPS (BX)(DX*4), Z1
 	VADDPS  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(DX*4)
 	ADDQ    $0x00000010, DX
 	CMPQ    DX, SI
-	JLE     loop359
+	JLE     loop369
 
-done360:
+done370:
 	SUBQ      DX, CX
-	JZ        done361
+	JZ        done371
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -8807,7 +9053,7 @@ done360:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(DX*4)
 
-done361:
+done371:
 	VZEROUPPER
 	RET
 
@@ -8829,9 +9075,9 @@ TEXT ·dotF32AVX512(SB), NOSPLIT, $8-52
 	VXORPS   Z3, Z3, Z3
 	LEAQ     -64(DX), SI
 	CMPQ     BX, SI
-	JGT      done363
+	JGT      done373
 
-loop362:
+loop372:
 	VMOVUPS     (AX)(BX*4), Z4
 	VFMADD231PS (CX)(BX*4), Z4, Z0
 	VMOVUPS     64(AX)(BX*4), Z4
@@ -8842,23 +9088,23 @@ loop362:
 	VFMADD231PS 192(CX)(BX*4), Z4, Z3
 	ADDQ        $0x00000040, BX
 	CMPQ        BX, SI
-	JLE         loop362
+	JLE         loop372
 
-done363:
+done373:
 	LEAQ -16(DX), SI
 	CMPQ BX, SI
-	JGT  done365
+	JGT  done375
 
-loop364:
+loop374:
 	VMOVUPS     (AX)(BX*4), Z4
 	VFMADD231PS (CX)(BX*4), Z4, Z0
 	ADDQ        $0x00000010, BX
 	CMPQ        BX, SI
-	JLE         loop364
+	JLE         loop374
 
-done365:
+done375:
 	SUBQ        BX, DX
-	JZ          done366
+	JZ          done376
 	MOVQ        $-1, SI
 	BZHIQ       DX, SI, SI
 	KMOVW       SI, K1
@@ -8866,7 +9112,7 @@ done365:
 	VMOVUPS.Z   (CX)(BX*4), K1, Z5
 	VFMADD231PS Z5, Z4, Z1
 
-done366:
+done376:
 	VXORPS     Z4, Z4, Z4
 	VADDPS     Z2, Z0, Z0
 	VADDPS     Z3, Z1, Z1
@@ -8881,6 +9127,144 @@ done366:
 	VPERMILPS  $0xb1, Z4, Z0
 	VADDPS     Z0, Z4, Z4
 	VMOVSS     X4, ret+48(FP)
+	VLDMXCSR   (SP)
+	VZEROUPPER
+	RET
+
+// func dotsF32AVX512(x []float32, rows *[5]*float32, products *[5]float32)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2
+TEXT ·dotsF32AVX512(SB), NOSPLIT, $8-40
+	VSTMXCSR (SP)
+	MOVL     (SP), AX
+	ORL      $0x00008040, AX
+	MOVL     AX, 4(SP)
+	VLDMXCSR 4(SP)
+	MOVQ     x_base+0(FP), AX
+	MOVQ     x_len+8(FP), CX
+	XORL     DX, DX
+	MOVQ     rows+24(FP), BX
+	VXORPS   Z0, Z0, Z0
+	VXORPS   Z1, Z1, Z1
+	MOVQ     (BX), SI
+	VXORPS   Z2, Z2, Z2
+	VXORPS   Z3, Z3, Z3
+	MOVQ     8(BX), DI
+	VXORPS   Z4, Z4, Z4
+	VXORPS   Z5, Z5, Z5
+	MOVQ     16(BX), R8
+	VXORPS   Z6, Z6, Z6
+	VXORPS   Z7, Z7, Z7
+	MOVQ     24(BX), R9
+	VXORPS   Z8, Z8, Z8
+	VXORPS   Z9, Z9, Z9
+	MOVQ     32(BX), BX
+	LEAQ     -32(CX), R10
+	CMPQ     DX, R10
+	JGT      done378
+
+loop377:
+	VMOVUPS     (AX)(DX*4), Z10
+	VFMADD231PS (SI)(DX*4), Z10, Z0
+	VFMADD231PS (DI)(DX*4), Z10, Z2
+	VFMADD231PS (R8)(DX*4), Z10, Z4
+	VFMADD231PS (R9)(DX*4), Z10, Z6
+	VFMADD231PS (BX)(DX*4), Z10, Z8
+	VMOVUPS     64(AX)(DX*4), Z10
+	VFMADD231PS 64(SI)(DX*4), Z10, Z1
+	VFMADD231PS 64(DI)(DX*4), Z10, Z3
+	VFMADD231PS 64(R8)(DX*4), Z10, Z5
+	VFMADD231PS 64(R9)(DX*4), Z10, Z7
+	VFMADD231PS 64(BX)(DX*4), Z10, Z9
+	ADDQ        $0x00000020, DX
+	CMPQ        DX, R10
+	JLE         loop377
+
+done378:
+	LEAQ -16(CX), R10
+	CMPQ DX, R10
+	JGT  done380
+
+loop379:
+	VMOVUPS     (AX)(DX*4), Z10
+	VFMADD231PS (SI)(DX*4), Z10, Z0
+	VFMADD231PS (DI)(DX*4), Z10, Z2
+	VFMADD231PS (R8)(DX*4), Z10, Z4
+	VFMADD231PS (R9)(DX*4), Z10, Z6
+	VFMADD231PS (BX)(DX*4), Z10, Z8
+	ADDQ        $0x00000010, DX
+	CMPQ        DX, R10
+	JLE         loop379
+
+done380:
+	SUBQ        DX, CX
+	JZ          done381
+	MOVQ        $-1, R10
+	BZHIQ       CX, R10, R10
+	KMOVW       R10, K1
+	VMOVUPS.Z   (AX)(DX*4), K1, Z10
+	VMOVUPS.Z   (SI)(DX*4), K1, Z11
+	VFMADD231PS Z11, Z10, Z1
+	VMOVUPS.Z   (DI)(DX*4), K1, Z11
+	VFMADD231PS Z11, Z10, Z3
+	VMOVUPS.Z   (R8)(DX*4), K1, Z11
+	VFMADD231PS Z11, Z10, Z5
+	VMOVUPS.Z   (R9)(DX*4), K1, Z11
+	VFMADD231PS Z11, Z10, Z7
+	VMOVUPS.Z   (BX)(DX*4), K1, Z11
+	VFMADD231PS Z11, Z10, Z9
+
+done381:
+	MOVQ       products+32(FP), AX
+	VADDPS     Z1, Z0, Z0
+	VSHUFF64X2 $0x4e, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VSHUFF64X2 $0xb1, Z0, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VPERMILPS  $0x4e, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VPERMILPS  $0xb1, Z0, Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVSS     X0, (AX)
+	VADDPS     Z3, Z2, Z2
+	VSHUFF64X2 $0x4e, Z2, Z2, Z0
+	VADDPS     Z0, Z2, Z2
+	VSHUFF64X2 $0xb1, Z2, Z2, Z0
+	VADDPS     Z0, Z2, Z2
+	VPERMILPS  $0x4e, Z2, Z0
+	VADDPS     Z0, Z2, Z2
+	VPERMILPS  $0xb1, Z2, Z0
+	VADDPS     Z0, Z2, Z2
+	VMOVSS     X2, 4(AX)
+	VADDPS     Z5, Z4, Z4
+	VSHUFF64X2 $0x4e, Z4, Z4, Z0
+	VADDPS     Z0, Z4, Z4
+	VSHUFF64X2 $0xb1, Z4, Z4, Z0
+	VADDPS     Z0, Z4, Z4
+	VPERMILPS  $0x4e, Z4, Z0
+	VADDPS     Z0, Z4, Z4
+	VPERMILPS  $0xb1, Z4, Z0
+	VADDPS     Z0, Z4, Z4
+	VMOVSS     X4, 8(AX)
+	VADDPS     Z7, Z6, Z6
+	VSHUFF64X2 $0x4e, Z6, Z6, Z0
+	VADDPS     Z0, Z6, Z6
+	VSHUFF64X2 $0xb1, Z6, Z6, Z0
+	VADDPS     Z0, Z6, Z6
+	VPERMILPS  $0x4e, Z6, Z0
+	VADDPS     Z0, Z6, Z6
+	VPERMILPS  $0xb1, Z6, Z0
+	VADDPS     Z0, Z6, Z6
+	VMOVSS     X6, 12(AX)
+	VADDPS     Z9, Z8, Z8
+	VSHUFF64X2 $0x4e, Z8, Z8, Z0
+	VADDPS     Z0, Z8, Z8
+	VSHUFF64X2 $0xb1, Z8, Z8, Z0
+	VADDPS     Z0, Z8, Z8
+	VPERMILPS  $0x4e, Z8, Z0
+	VADDPS     Z0, Z8, Z8
+	VPERMILPS  $0xb1, Z8, Z0
+	VADDPS     Z0, Z8, Z8
+	VMOVSS     X8, 16(AX)
 	VLDMXCSR   (SP)
 	VZEROUPPER
 	RET
@@ -8907,9 +9291,9 @@ TEXT ·applyTanhF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done368
+	JGT          done383
 
-loop367:
+loop382:
 	VMOVUPS      (AX)(DX*4), Z13
 	VMOVUPS      (BX)(DX*4), Z14
 	VADDPS       Z14, Z13, Z13
@@ -8940,11 +9324,11 @@ loop367:
 	VMOVUPS      Z13, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop367
+	JLE          loop382
 
-done368:
+done383:
 	SUBQ         DX, CX
-	JZ           done369
+	JZ           done384
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -8977,7 +9361,7 @@ done368:
 	VORPS        Z14, Z13, Z13
 	VMOVUPS      Z13, K1, (AX)(DX*4)
 
-done369:
+done384:
 	VZEROUPPER
 	RET
 
@@ -9001,9 +9385,9 @@ TEXT ·chainTanhF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done371
+	JGT          done386
 
-loop370:
+loop385:
 	VMOVUPS      (AX)(DX*4), Z11
 	VMOVUPS      (BX)(DX*4), Z12
 	VADDPS       Z12, Z12, Z12
@@ -9029,11 +9413,11 @@ loop370:
 	VMOVUPS      Z11, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop370
+	JLE          loop385
 
-done371:
+done386:
 	SUBQ         DX, CX
-	JZ           done372
+	JZ           done387
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9061,7 +9445,7 @@ done371:
 	VMULPS       Z12, Z11, Z11
 	VMOVUPS      Z11, K1, (AX)(DX*4)
 
-done372:
+done387:
 	VZEROUPPER
 	RET
 
@@ -9075,9 +9459,9 @@ TEXT ·applyReLUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ   y_base+24(FP), BX
 	LEAQ   -16(CX), SI
 	CMPQ   DX, SI
-	JGT    done374
+	JGT    done389
 
-loop373:
+loop388:
 	VMOVUPS (AX)(DX*4), Z1
 	VMOVUPS (BX)(DX*4), Z2
 	VADDPS  Z2, Z1, Z1
@@ -9085,11 +9469,11 @@ loop373:
 	VMOVUPS Z1, (AX)(DX*4)
 	ADDQ    $0x00000010, DX
 	CMPQ    DX, SI
-	JLE     loop373
+	JLE     loop388
 
-done374:
+done389:
 	SUBQ      DX, CX
-	JZ        done375
+	JZ        done390
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -9099,7 +9483,7 @@ done374:
 	VMAXPS    Z1, Z0, Z1
 	VMOVUPS   Z1, K1, (AX)(DX*4)
 
-done375:
+done390:
 	VZEROUPPER
 	RET
 
@@ -9114,9 +9498,9 @@ TEXT ·chainReLUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done377
+	JGT          done392
 
-loop376:
+loop391:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMOVUPS   (BX)(DX*4), Z3
 	VCMPPS    $0x1e, Z0, Z3, K1
@@ -9125,11 +9509,11 @@ loop376:
 	VMOVUPS   Z2, (AX)(DX*4)
 	ADDQ      $0x00000010, DX
 	CMPQ      DX, SI
-	JLE       loop376
+	JLE       loop391
 
-done377:
+done392:
 	SUBQ      DX, CX
-	JZ        done378
+	JZ        done393
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -9140,7 +9524,7 @@ done377:
 	VMULPS    Z3, Z2, Z2
 	VMOVUPS   Z2, K1, (AX)(DX*4)
 
-done378:
+done393:
 	VZEROUPPER
 	RET
 
@@ -9163,9 +9547,9 @@ TEXT ·applySigmoidF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done380
+	JGT          done395
 
-loop379:
+loop394:
 	VMOVUPS      (AX)(DX*4), Z10
 	VMOVUPS      (BX)(DX*4), Z11
 	VADDPS       Z11, Z10, Z10
@@ -9191,11 +9575,11 @@ loop379:
 	VMOVUPS      Z10, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop379
+	JLE          loop394
 
-done380:
+done395:
 	SUBQ         DX, CX
-	JZ           done381
+	JZ           done396
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9223,7 +9607,7 @@ done380:
 	VDIVPS       Z0, Z10, Z10
 	VMOVUPS      Z10, K1, (AX)(DX*4)
 
-done381:
+done396:
 	VZEROUPPER
 	RET
 
@@ -9246,9 +9630,9 @@ TEXT ·chainSigmoidF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done383
+	JGT          done398
 
-loop382:
+loop397:
 	VMOVUPS      (AX)(DX*4), Z10
 	VMOVUPS      (BX)(DX*4), Z11
 	VORPS        Z9, Z11, Z11
@@ -9272,11 +9656,11 @@ loop382:
 	VMOVUPS      Z10, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop382
+	JLE          loop397
 
-done383:
+done398:
 	SUBQ         DX, CX
-	JZ           done384
+	JZ           done399
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9302,7 +9686,7 @@ done383:
 	VMULPS       Z11, Z10, Z10
 	VMOVUPS      Z10, K1, (AX)(DX*4)
 
-done384:
+done399:
 	VZEROUPPER
 	RET
 
@@ -9325,9 +9709,9 @@ TEXT ·applyGELUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done386
+	JGT          done401
 
-loop385:
+loop400:
 	VMOVUPS      (AX)(DX*4), Z10
 	VMOVUPS      (BX)(DX*4), Z11
 	VADDPS       Z11, Z10, Z10
@@ -9389,11 +9773,11 @@ loop385:
 	VMOVUPS      Z10, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop385
+	JLE          loop400
 
-done386:
+done401:
 	SUBQ         DX, CX
-	JZ           done387
+	JZ           done402
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9457,7 +9841,7 @@ done386:
 	VMULPS       Z0, Z10, Z10
 	VMOVUPS      Z10, K1, (AX)(DX*4)
 
-done387:
+done402:
 	VZEROUPPER
 	RET
 
@@ -9480,9 +9864,9 @@ TEXT ·chainGELUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done389
+	JGT          done404
 
-loop388:
+loop403:
 	VMOVUPS      (AX)(DX*4), Z10
 	VMOVUPS      (BX)(DX*4), Z11
 	VBROADCASTSS constants<>+2016(SB), Z12
@@ -9546,11 +9930,11 @@ loop388:
 	VMOVUPS      Z10, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop388
+	JLE          loop403
 
-done389:
+done404:
 	SUBQ         DX, CX
-	JZ           done390
+	JZ           done405
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9616,7 +10000,7 @@ done389:
 	VMULPS       Z11, Z10, Z10
 	VMOVUPS      Z10, K1, (AX)(DX*4)
 
-done390:
+done405:
 	VZEROUPPER
 	RET
 
@@ -9641,9 +10025,9 @@ TEXT ·applyGELUTanhF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done392
+	JGT          done407
 
-loop391:
+loop406:
 	VMOVUPS      (AX)(DX*4), Z12
 	VMOVUPS      (BX)(DX*4), Z13
 	VADDPS       Z13, Z12, Z12
@@ -9673,11 +10057,11 @@ loop391:
 	VMOVUPS      Z12, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop391
+	JLE          loop406
 
-done392:
+done407:
 	SUBQ         DX, CX
-	JZ           done393
+	JZ           done408
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9709,7 +10093,7 @@ done392:
 	VMULPS       Z11, Z12, Z12
 	VMOVUPS      Z12, K1, (AX)(DX*4)
 
-done393:
+done408:
 	VZEROUPPER
 	RET
 
@@ -9738,9 +10122,9 @@ TEXT ·chainGELUTanhF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done395
+	JGT          done410
 
-loop394:
+loop409:
 	VMOVUPS      (AX)(DX*4), Z16
 	VMOVUPS      (BX)(DX*4), Z17
 	VMAXPS       Z17, Z14, Z17
@@ -9778,11 +10162,11 @@ loop394:
 	VMOVUPS      Z16, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop394
+	JLE          loop409
 
-done395:
+done410:
 	SUBQ         DX, CX
-	JZ           done396
+	JZ           done411
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9822,7 +10206,7 @@ done395:
 	VMULPS       Z17, Z16, Z16
 	VMOVUPS      Z16, K1, (AX)(DX*4)
 
-done396:
+done411:
 	VZEROUPPER
 	RET
 
@@ -9845,9 +10229,9 @@ TEXT ·applySiLUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done398
+	JGT          done413
 
-loop397:
+loop412:
 	VMOVUPS      (AX)(DX*4), Z10
 	VMOVUPS      (BX)(DX*4), Z11
 	VADDPS       Z11, Z10, Z10
@@ -9875,11 +10259,11 @@ loop397:
 	VMOVUPS      Z10, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop397
+	JLE          loop412
 
-done398:
+done413:
 	SUBQ         DX, CX
-	JZ           done399
+	JZ           done414
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -9909,7 +10293,7 @@ done398:
 	VMULPS       Z11, Z10, Z10
 	VMOVUPS      Z10, K1, (AX)(DX*4)
 
-done399:
+done414:
 	VZEROUPPER
 	RET
 
@@ -9932,9 +10316,9 @@ TEXT ·chainSiLUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done401
+	JGT          done416
 
-loop400:
+loop415:
 	VMOVUPS      (AX)(DX*4), Z10
 	VMOVUPS      (BX)(DX*4), Z11
 	VMOVUPS      Z11, Z12
@@ -9964,11 +10348,11 @@ loop400:
 	VMOVUPS      Z10, (AX)(DX*4)
 	ADDQ         $0x00000010, DX
 	CMPQ         DX, SI
-	JLE          loop400
+	JLE          loop415
 
-done401:
+done416:
 	SUBQ         DX, CX
-	JZ           done402
+	JZ           done417
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -10000,7 +10384,7 @@ done401:
 	VMULPS       Z11, Z10, Z10
 	VMOVUPS      Z10, K1, (AX)(DX*4)
 
-done402:
+done417:
 	VZEROUPPER
 	RET
 
@@ -10017,9 +10401,9 @@ TEXT ·applyLeakyReLUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done404
+	JGT          done419
 
-loop403:
+loop418:
 	VMOVUPS     (AX)(DX*4), Z4
 	VMOVUPS     (BX)(DX*4), Z5
 	VADDPS      Z5, Z4, Z4
@@ -10032,11 +10416,11 @@ loop403:
 	VMOVUPS     Z4, (AX)(DX*4)
 	ADDQ        $0x00000010, DX
 	CMPQ        DX, SI
-	JLE         loop403
+	JLE         loop418
 
-done404:
+done419:
 	SUBQ        DX, CX
-	JZ          done405
+	JZ          done420
 	MOVQ        $-1, SI
 	BZHIQ       CX, SI, SI
 	KMOVW       SI, K1
@@ -10051,7 +10435,7 @@ done404:
 	VMULPS      Z5, Z4, Z4
 	VMOVUPS     Z4, K1, (AX)(DX*4)
 
-done405:
+done420:
 	VZEROUPPER
 	RET
 
@@ -10068,9 +10452,9 @@ TEXT ·chainLeakyReLUF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done407
+	JGT          done422
 
-loop406:
+loop421:
 	VMOVUPS     (AX)(DX*4), Z4
 	VMOVUPS     (BX)(DX*4), Z5
 	VCMPPS      $0x1e, Z0, Z5, K1
@@ -10081,11 +10465,11 @@ loop406:
 	VMOVUPS     Z4, (AX)(DX*4)
 	ADDQ        $0x00000010, DX
 	CMPQ        DX, SI
-	JLE         loop406
+	JLE         loop421
 
-done407:
+done422:
 	SUBQ        DX, CX
-	JZ          done408
+	JZ          done423
 	MOVQ        $-1, SI
 	BZHIQ       CX, SI, SI
 	KMOVW       SI, K1
@@ -10098,7 +10482,7 @@ done407:
 	VMULPS      Z5, Z4, Z4
 	VMOVUPS     Z4, K1, (AX)(DX*4)
 
-done408:
+done423:
 	VZEROUPPER
 	RET
 
@@ -10111,20 +10495,20 @@ TEXT ·applyIdentityF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ y_base+24(FP), BX
 	LEAQ -16(CX), SI
 	CMPQ DX, SI
-	JGT  done410
+	JGT  done425
 
-loop409:
+loop424:
 	VMOVUPS (AX)(DX*4), Z0
 	VMOVUPS (BX)(DX*4), Z1
 	VADDPS  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(DX*4)
 	ADDQ    $0x00000010, DX
 	CMPQ    DX, SI
-	JLE     loop409
+	JLE     loop424
 
-done410:
+done425:
 	SUBQ      DX, CX
-	JZ        done411
+	JZ        done426
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -10133,7 +10517,7 @@ done410:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(DX*4)
 
-done411:
+done426:
 	VZEROUPPER
 	RET
 
@@ -10147,9 +10531,9 @@ TEXT ·chainIdentityF32AVX512(SB), NOSPLIT, $0-52
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -16(CX), SI
 	CMPQ         DX, SI
-	JGT          done413
+	JGT          done428
 
-loop412:
+loop427:
 	VMOVUPS (AX)(DX*4), Z1
 	VMOVUPS (BX)(DX*4), Z2
 	VMOVUPS Z0, Z2
@@ -10157,11 +10541,11 @@ loop412:
 	VMOVUPS Z1, (AX)(DX*4)
 	ADDQ    $0x00000010, DX
 	CMPQ    DX, SI
-	JLE     loop412
+	JLE     loop427
 
-done413:
+done428:
 	SUBQ      DX, CX
-	JZ        done414
+	JZ        done429
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -10171,7 +10555,7 @@ done413:
 	VMULPS    Z2, Z1, Z1
 	VMOVUPS   Z1, K1, (AX)(DX*4)
 
-done414:
+done429:
 	VZEROUPPER
 	RET
 
@@ -10195,9 +10579,9 @@ TEXT ·dropF32AVX512(SB), NOSPLIT, $0-36
 	XORL         DX, DX
 	LEAQ         -16(CX), BX
 	CMPQ         DX, BX
-	JGT          done416
+	JGT          done431
 
-loop415:
+loop430:
 	VMOVUPS   (AX)(DX*4), Z8
 	VMOVUPS   Z0, Z9
 	VPADDD    Z4, Z0, Z0
@@ -10218,11 +10602,11 @@ loop415:
 	VMOVUPS   Z8, (AX)(DX*4)
 	ADDQ      $0x00000010, DX
 	CMPQ      DX, BX
-	JLE       loop415
+	JLE       loop430
 
-done416:
+done431:
 	SUBQ      DX, CX
-	JZ        done417
+	JZ        done432
 	MOVQ      $-1, BX
 	BZHIQ     CX, BX, BX
 	KMOVW     BX, K1
@@ -10245,7 +10629,7 @@ done416:
 	VMULPS    Z9, Z8, Z8
 	VMOVUPS   Z8, K1, (AX)(DX*4)
 
-done417:
+done432:
 	VZEROUPPER
 	RET
 
@@ -10269,9 +10653,9 @@ TEXT ·multiplyF64AVX512(SB), NOSPLIT, $8-64
 	MOVQ     $0x00000100, DI
 	LEAQ     -256(DI), DI
 	CMPQ     SI, DI
-	JGT      done419
+	JGT      done434
 
-loop418:
+loop433:
 	MOVQ       c+0(FP), R8
 	ADDQ       SI, R8
 	VXORPS     Z0, Z0, Z0
@@ -10335,7 +10719,7 @@ loop418:
 	ADDQ       CX, R9
 	ADDQ       SI, R10
 
-depth420:
+depth435:
 	VMOVUPS      (R10), Z24
 	VMOVUPS      64(R10), Z25
 	VMOVUPS      128(R10), Z26
@@ -10374,7 +10758,7 @@ depth420:
 	ADDQ         DX, R9
 	ADDQ         BX, R10
 	DECQ         R11
-	JNZ          depth420
+	JNZ          depth435
 	MOVQ         c+0(FP), R8
 	ADDQ         SI, R8
 	VADDPD       (R8), Z0, Z0
@@ -10433,9 +10817,9 @@ depth420:
 	ADDQ         AX, R8
 	ADDQ         $0x00000100, SI
 	CMPQ         SI, DI
-	JLE          loop418
+	JLE          loop433
 
-done419:
+done434:
 	VLDMXCSR (SP)
 	VZEROUPPER
 	RET
@@ -10449,20 +10833,20 @@ TEXT ·addF64AVX512(SB), NOSPLIT, $0-48
 	MOVQ y_base+24(FP), BX
 	LEAQ -8(CX), SI
 	CMPQ DX, SI
-	JGT  done422
+	JGT  done437
 
-loop421:
+loop436:
 	VMOVUPS (AX)(DX*8), Z0
 	VMOVUPS (BX)(DX*8), Z1
 	VADDPD  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(DX*8)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop421
+	JLE     loop436
 
-done422:
+done437:
 	SUBQ      DX, CX
-	JZ        done423
+	JZ        done438
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -10471,7 +10855,7 @@ done422:
 	VADDPD    Z1, Z0, Z0
 	VMOVUPD   Z0, K1, (AX)(DX*8)
 
-done423:
+done438:
 	VZEROUPPER
 	RET
 
@@ -10493,9 +10877,9 @@ TEXT ·dotF64AVX512(SB), NOSPLIT, $8-56
 	VXORPS   Z3, Z3, Z3
 	LEAQ     -32(DX), SI
 	CMPQ     BX, SI
-	JGT      done425
+	JGT      done440
 
-loop424:
+loop439:
 	VMOVUPS     (AX)(BX*8), Z4
 	VFMADD231PD (CX)(BX*8), Z4, Z0
 	VMOVUPS     64(AX)(BX*8), Z4
@@ -10506,23 +10890,23 @@ loop424:
 	VFMADD231PD 192(CX)(BX*8), Z4, Z3
 	ADDQ        $0x00000020, BX
 	CMPQ        BX, SI
-	JLE         loop424
+	JLE         loop439
 
-done425:
+done440:
 	LEAQ -8(DX), SI
 	CMPQ BX, SI
-	JGT  done427
+	JGT  done442
 
-loop426:
+loop441:
 	VMOVUPS     (AX)(BX*8), Z4
 	VFMADD231PD (CX)(BX*8), Z4, Z0
 	ADDQ        $0x00000008, BX
 	CMPQ        BX, SI
-	JLE         loop426
+	JLE         loop441
 
-done427:
+done442:
 	SUBQ        BX, DX
-	JZ          done428
+	JZ          done443
 	MOVQ        $-1, SI
 	BZHIQ       DX, SI, SI
 	KMOVW       SI, K1
@@ -10530,7 +10914,7 @@ done427:
 	VMOVUPD.Z   (CX)(BX*8), K1, Z5
 	VFMADD231PD Z5, Z4, Z1
 
-done428:
+done443:
 	VXORPS     Z4, Z4, Z4
 	VADDPD     Z2, Z0, Z0
 	VADDPD     Z3, Z1, Z1
@@ -10543,6 +10927,134 @@ done428:
 	VPERMILPS  $0x4e, Z4, Z0
 	VADDPD     Z0, Z4, Z4
 	VMOVSD     X4, ret+48(FP)
+	VLDMXCSR   (SP)
+	VZEROUPPER
+	RET
+
+// func dotsF64AVX512(x []float64, rows *[5]*float64, products *[5]float64)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2
+TEXT ·dotsF64AVX512(SB), NOSPLIT, $8-40
+	VSTMXCSR (SP)
+	MOVL     (SP), AX
+	ORL      $0x00008040, AX
+	MOVL     AX, 4(SP)
+	VLDMXCSR 4(SP)
+	MOVQ     x_base+0(FP), AX
+	MOVQ     x_len+8(FP), CX
+	XORL     DX, DX
+	MOVQ     rows+24(FP), BX
+	VXORPS   Z0, Z0, Z0
+	VXORPS   Z1, Z1, Z1
+	MOVQ     (BX), SI
+	VXORPS   Z2, Z2, Z2
+	VXORPS   Z3, Z3, Z3
+	MOVQ     8(BX), DI
+	VXORPS   Z4, Z4, Z4
+	VXORPS   Z5, Z5, Z5
+	MOVQ     16(BX), R8
+	VXORPS   Z6, Z6, Z6
+	VXORPS   Z7, Z7, Z7
+	MOVQ     24(BX), R9
+	VXORPS   Z8, Z8, Z8
+	VXORPS   Z9, Z9, Z9
+	MOVQ     32(BX), BX
+	LEAQ     -16(CX), R10
+	CMPQ     DX, R10
+	JGT      done445
+
+loop444:
+	VMOVUPS     (AX)(DX*8), Z10
+	VFMADD231PD (SI)(DX*8), Z10, Z0
+	VFMADD231PD (DI)(DX*8), Z10, Z2
+	VFMADD231PD (R8)(DX*8), Z10, Z4
+	VFMADD231PD (R9)(DX*8), Z10, Z6
+	VFMADD231PD (BX)(DX*8), Z10, Z8
+	VMOVUPS     64(AX)(DX*8), Z10
+	VFMADD231PD 64(SI)(DX*8), Z10, Z1
+	VFMADD231PD 64(DI)(DX*8), Z10, Z3
+	VFMADD231PD 64(R8)(DX*8), Z10, Z5
+	VFMADD231PD 64(R9)(DX*8), Z10, Z7
+	VFMADD231PD 64(BX)(DX*8), Z10, Z9
+	ADDQ        $0x00000010, DX
+	CMPQ        DX, R10
+	JLE         loop444
+
+done445:
+	LEAQ -8(CX), R10
+	CMPQ DX, R10
+	JGT  done447
+
+loop446:
+	VMOVUPS     (AX)(DX*8), Z10
+	VFMADD231PD (SI)(DX*8), Z10, Z0
+	VFMADD231PD (DI)(DX*8), Z10, Z2
+	VFMADD231PD (R8)(DX*8), Z10, Z4
+	VFMADD231PD (R9)(DX*8), Z10, Z6
+	VFMADD231PD (BX)(DX*8), Z10, Z8
+	ADDQ        $0x00000008, DX
+	CMPQ        DX, R10
+	JLE         loop446
+
+done447:
+	SUBQ        DX, CX
+	JZ          done448
+	MOVQ        $-1, R10
+	BZHIQ       CX, R10, R10
+	KMOVW       R10, K1
+	VMOVUPD.Z   (AX)(DX*8), K1, Z10
+	VMOVUPD.Z   (SI)(DX*8), K1, Z11
+	VFMADD231PD Z11, Z10, Z1
+	VMOVUPD.Z   (DI)(DX*8), K1, Z11
+	VFMADD231PD Z11, Z10, Z3
+	VMOVUPD.Z   (R8)(DX*8), K1, Z11
+	VFMADD231PD Z11, Z10, Z5
+	VMOVUPD.Z   (R9)(DX*8), K1, Z11
+	VFMADD231PD Z11, Z10, Z7
+	VMOVUPD.Z   (BX)(DX*8), K1, Z11
+	VFMADD231PD Z11, Z10, Z9
+
+done448:
+	MOVQ       products+32(FP), AX
+	VADDPD     Z1, Z0, Z0
+	VSHUFF64X2 $0x4e, Z0, Z0, Z1
+	VADDPD     Z1, Z0, Z0
+	VSHUFF64X2 $0xb1, Z0, Z0, Z1
+	VADDPD     Z1, Z0, Z0
+	VPERMILPS  $0x4e, Z0, Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVSD     X0, (AX)
+	VADDPD     Z3, Z2, Z2
+	VSHUFF64X2 $0x4e, Z2, Z2, Z0
+	VADDPD     Z0, Z2, Z2
+	VSHUFF64X2 $0xb1, Z2, Z2, Z0
+	VADDPD     Z0, Z2, Z2
+	VPERMILPS  $0x4e, Z2, Z0
+	VADDPD     Z0, Z2, Z2
+	VMOVSD     X2, 8(AX)
+	VADDPD     Z5, Z4, Z4
+	VSHUFF64X2 $0x4e, Z4, Z4, Z0
+	VADDPD     Z0, Z4, Z4
+	VSHUFF64X2 $0xb1, Z4, Z4, Z0
+	VADDPD     Z0, Z4, Z4
+	VPERMILPS  $0x4e, Z4, Z0
+	VADDPD     Z0, Z4, Z4
+	VMOVSD     X4, 16(AX)
+	VADDPD     Z7, Z6, Z6
+	VSHUFF64X2 $0x4e, Z6, Z6, Z0
+	VADDPD     Z0, Z6, Z6
+	VSHUFF64X2 $0xb1, Z6, Z6, Z0
+	VADDPD     Z0, Z6, Z6
+	VPERMILPS  $0x4e, Z6, Z0
+	VADDPD     Z0, Z6, Z6
+	VMOVSD     X6, 24(AX)
+	VADDPD     Z9, Z8, Z8
+	VSHUFF64X2 $0x4e, Z8, Z8, Z0
+	VADDPD     Z0, Z8, Z8
+	VSHUFF64X2 $0xb1, Z8, Z8, Z0
+	VADDPD     Z0, Z8, Z8
+	VPERMILPS  $0x4e, Z8, Z0
+	VADDPD     Z0, Z8, Z8
+	VMOVSD     X8, 32(AX)
 	VLDMXCSR   (SP)
 	VZEROUPPER
 	RET
@@ -10576,9 +11088,9 @@ TEXT ·applyTanhF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done430
+	JGT          done450
 
-loop429:
+loop449:
 	VMOVUPS      (AX)(DX*8), Z20
 	VMOVUPS      (BX)(DX*8), Z21
 	VADDPD       Z21, Z20, Z20
@@ -10616,11 +11128,11 @@ loop429:
 	VMOVUPS      Z20, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop429
+	JLE          loop449
 
-done430:
+done450:
 	SUBQ         DX, CX
-	JZ           done431
+	JZ           done451
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -10660,7 +11172,7 @@ done430:
 	VORPD        Z21, Z20, Z20
 	VMOVUPD      Z20, K1, (AX)(DX*8)
 
-done431:
+done451:
 	VZEROUPPER
 	RET
 
@@ -10692,9 +11204,9 @@ TEXT ·chainTanhF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done433
+	JGT          done453
 
-loop432:
+loop452:
 	VMOVUPS      (AX)(DX*8), Z19
 	VMOVUPS      (BX)(DX*8), Z20
 	VADDPD       Z20, Z20, Z20
@@ -10728,11 +11240,11 @@ loop432:
 	VMOVUPS      Z19, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop432
+	JLE          loop452
 
-done433:
+done453:
 	SUBQ         DX, CX
-	JZ           done434
+	JZ           done454
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -10768,7 +11280,7 @@ done433:
 	VMULPD       Z20, Z19, Z19
 	VMOVUPD      Z19, K1, (AX)(DX*8)
 
-done434:
+done454:
 	VZEROUPPER
 	RET
 
@@ -10782,9 +11294,9 @@ TEXT ·applyReLUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ   y_base+24(FP), BX
 	LEAQ   -8(CX), SI
 	CMPQ   DX, SI
-	JGT    done436
+	JGT    done456
 
-loop435:
+loop455:
 	VMOVUPS (AX)(DX*8), Z1
 	VMOVUPS (BX)(DX*8), Z2
 	VADDPD  Z2, Z1, Z1
@@ -10792,11 +11304,11 @@ loop435:
 	VMOVUPS Z1, (AX)(DX*8)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop435
+	JLE     loop455
 
-done436:
+done456:
 	SUBQ      DX, CX
-	JZ        done437
+	JZ        done457
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -10806,7 +11318,7 @@ done436:
 	VMAXPD    Z1, Z0, Z1
 	VMOVUPD   Z1, K1, (AX)(DX*8)
 
-done437:
+done457:
 	VZEROUPPER
 	RET
 
@@ -10821,9 +11333,9 @@ TEXT ·chainReLUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done439
+	JGT          done459
 
-loop438:
+loop458:
 	VMOVUPS   (AX)(DX*8), Z2
 	VMOVUPS   (BX)(DX*8), Z3
 	VCMPPD    $0x1e, Z0, Z3, K1
@@ -10832,11 +11344,11 @@ loop438:
 	VMOVUPS   Z2, (AX)(DX*8)
 	ADDQ      $0x00000008, DX
 	CMPQ      DX, SI
-	JLE       loop438
+	JLE       loop458
 
-done439:
+done459:
 	SUBQ      DX, CX
-	JZ        done440
+	JZ        done460
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -10847,7 +11359,7 @@ done439:
 	VMULPD    Z3, Z2, Z2
 	VMOVUPD   Z2, K1, (AX)(DX*8)
 
-done440:
+done460:
 	VZEROUPPER
 	RET
 
@@ -10878,9 +11390,9 @@ TEXT ·applySigmoidF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done442
+	JGT          done462
 
-loop441:
+loop461:
 	VMOVUPS      (AX)(DX*8), Z18
 	VMOVUPS      (BX)(DX*8), Z19
 	VADDPD       Z19, Z18, Z18
@@ -10914,11 +11426,11 @@ loop441:
 	VMOVUPS      Z18, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop441
+	JLE          loop461
 
-done442:
+done462:
 	SUBQ         DX, CX
-	JZ           done443
+	JZ           done463
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -10954,7 +11466,7 @@ done442:
 	VDIVPD       Z0, Z18, Z18
 	VMOVUPD      Z18, K1, (AX)(DX*8)
 
-done443:
+done463:
 	VZEROUPPER
 	RET
 
@@ -10985,9 +11497,9 @@ TEXT ·chainSigmoidF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done445
+	JGT          done465
 
-loop444:
+loop464:
 	VMOVUPS      (AX)(DX*8), Z18
 	VMOVUPS      (BX)(DX*8), Z19
 	VORPD        Z17, Z19, Z19
@@ -11019,11 +11531,11 @@ loop444:
 	VMOVUPS      Z18, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop444
+	JLE          loop464
 
-done445:
+done465:
 	SUBQ         DX, CX
-	JZ           done446
+	JZ           done466
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -11057,7 +11569,7 @@ done445:
 	VMULPD       Z19, Z18, Z18
 	VMOVUPD      Z18, K1, (AX)(DX*8)
 
-done446:
+done466:
 	VZEROUPPER
 	RET
 
@@ -11088,9 +11600,9 @@ TEXT ·applyGELUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done448
+	JGT          done468
 
-loop447:
+loop467:
 	VMOVUPS      (AX)(DX*8), Z18
 	VMOVUPS      (BX)(DX*8), Z19
 	VADDPD       Z19, Z18, Z18
@@ -11184,11 +11696,11 @@ loop447:
 	VMOVUPS      Z18, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop447
+	JLE          loop467
 
-done448:
+done468:
 	SUBQ         DX, CX
-	JZ           done449
+	JZ           done469
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -11284,7 +11796,7 @@ done448:
 	VMULPD       Z0, Z18, Z18
 	VMOVUPD      Z18, K1, (AX)(DX*8)
 
-done449:
+done469:
 	VZEROUPPER
 	RET
 
@@ -11315,9 +11827,9 @@ TEXT ·chainGELUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done451
+	JGT          done471
 
-loop450:
+loop470:
 	VMOVUPS      (AX)(DX*8), Z18
 	VMOVUPS      (BX)(DX*8), Z19
 	VBROADCASTSD constants<>+2944(SB), Z20
@@ -11413,11 +11925,11 @@ loop450:
 	VMOVUPS      Z18, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop450
+	JLE          loop470
 
-done451:
+done471:
 	SUBQ         DX, CX
-	JZ           done452
+	JZ           done472
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -11515,7 +12027,7 @@ done451:
 	VMULPD       Z19, Z18, Z18
 	VMOVUPD      Z18, K1, (AX)(DX*8)
 
-done452:
+done472:
 	VZEROUPPER
 	RET
 
@@ -11548,9 +12060,9 @@ TEXT ·applyGELUTanhF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done454
+	JGT          done474
 
-loop453:
+loop473:
 	VMOVUPS      (AX)(DX*8), Z20
 	VMOVUPS      (BX)(DX*8), Z21
 	VADDPD       Z21, Z20, Z20
@@ -11588,11 +12100,11 @@ loop453:
 	VMOVUPS      Z20, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop453
+	JLE          loop473
 
-done454:
+done474:
 	SUBQ         DX, CX
-	JZ           done455
+	JZ           done475
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -11632,7 +12144,7 @@ done454:
 	VMULPD       Z19, Z20, Z20
 	VMOVUPD      Z20, K1, (AX)(DX*8)
 
-done455:
+done475:
 	VZEROUPPER
 	RET
 
@@ -11669,9 +12181,9 @@ TEXT ·chainGELUTanhF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done457
+	JGT          done477
 
-loop456:
+loop476:
 	VMOVUPS      (AX)(DX*8), Z24
 	VMOVUPS      (BX)(DX*8), Z25
 	VMAXPD       Z25, Z22, Z25
@@ -11717,11 +12229,11 @@ loop456:
 	VMOVUPS      Z24, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop456
+	JLE          loop476
 
-done457:
+done477:
 	SUBQ         DX, CX
-	JZ           done458
+	JZ           done478
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -11769,7 +12281,7 @@ done457:
 	VMULPD       Z25, Z24, Z24
 	VMOVUPD      Z24, K1, (AX)(DX*8)
 
-done458:
+done478:
 	VZEROUPPER
 	RET
 
@@ -11800,9 +12312,9 @@ TEXT ·applySiLUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done460
+	JGT          done480
 
-loop459:
+loop479:
 	VMOVUPS      (AX)(DX*8), Z18
 	VMOVUPS      (BX)(DX*8), Z19
 	VADDPD       Z19, Z18, Z18
@@ -11838,11 +12350,11 @@ loop459:
 	VMOVUPS      Z18, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop459
+	JLE          loop479
 
-done460:
+done480:
 	SUBQ         DX, CX
-	JZ           done461
+	JZ           done481
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -11880,7 +12392,7 @@ done460:
 	VMULPD       Z19, Z18, Z18
 	VMOVUPD      Z18, K1, (AX)(DX*8)
 
-done461:
+done481:
 	VZEROUPPER
 	RET
 
@@ -11911,9 +12423,9 @@ TEXT ·chainSiLUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done463
+	JGT          done483
 
-loop462:
+loop482:
 	VMOVUPS      (AX)(DX*8), Z18
 	VMOVUPS      (BX)(DX*8), Z19
 	VMOVUPS      Z19, Z20
@@ -11951,11 +12463,11 @@ loop462:
 	VMOVUPS      Z18, (AX)(DX*8)
 	ADDQ         $0x00000008, DX
 	CMPQ         DX, SI
-	JLE          loop462
+	JLE          loop482
 
-done463:
+done483:
 	SUBQ         DX, CX
-	JZ           done464
+	JZ           done484
 	MOVQ         $-1, SI
 	BZHIQ        CX, SI, SI
 	KMOVW        SI, K1
@@ -11995,7 +12507,7 @@ done463:
 	VMULPD       Z19, Z18, Z18
 	VMOVUPD      Z18, K1, (AX)(DX*8)
 
-done464:
+done484:
 	VZEROUPPER
 	RET
 
@@ -12012,9 +12524,9 @@ TEXT ·applyLeakyReLUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done466
+	JGT          done486
 
-loop465:
+loop485:
 	VMOVUPS     (AX)(DX*8), Z4
 	VMOVUPS     (BX)(DX*8), Z5
 	VADDPD      Z5, Z4, Z4
@@ -12027,11 +12539,11 @@ loop465:
 	VMOVUPS     Z4, (AX)(DX*8)
 	ADDQ        $0x00000008, DX
 	CMPQ        DX, SI
-	JLE         loop465
+	JLE         loop485
 
-done466:
+done486:
 	SUBQ        DX, CX
-	JZ          done467
+	JZ          done487
 	MOVQ        $-1, SI
 	BZHIQ       CX, SI, SI
 	KMOVW       SI, K1
@@ -12046,7 +12558,7 @@ done466:
 	VMULPD      Z5, Z4, Z4
 	VMOVUPD     Z4, K1, (AX)(DX*8)
 
-done467:
+done487:
 	VZEROUPPER
 	RET
 
@@ -12063,9 +12575,9 @@ TEXT ·chainLeakyReLUF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done469
+	JGT          done489
 
-loop468:
+loop488:
 	VMOVUPS     (AX)(DX*8), Z4
 	VMOVUPS     (BX)(DX*8), Z5
 	VCMPPD      $0x1e, Z0, Z5, K1
@@ -12076,11 +12588,11 @@ loop468:
 	VMOVUPS     Z4, (AX)(DX*8)
 	ADDQ        $0x00000008, DX
 	CMPQ        DX, SI
-	JLE         loop468
+	JLE         loop488
 
-done469:
+done489:
 	SUBQ        DX, CX
-	JZ          done470
+	JZ          done490
 	MOVQ        $-1, SI
 	BZHIQ       CX, SI, SI
 	KMOVW       SI, K1
@@ -12093,7 +12605,7 @@ done469:
 	VMULPD      Z5, Z4, Z4
 	VMOVUPD     Z4, K1, (AX)(DX*8)
 
-done470:
+done490:
 	VZEROUPPER
 	RET
 
@@ -12106,20 +12618,20 @@ TEXT ·applyIdentityF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ y_base+24(FP), BX
 	LEAQ -8(CX), SI
 	CMPQ DX, SI
-	JGT  done472
+	JGT  done492
 
-loop471:
+loop491:
 	VMOVUPS (AX)(DX*8), Z0
 	VMOVUPS (BX)(DX*8), Z1
 	VADDPD  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(DX*8)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop471
+	JLE     loop491
 
-done472:
+done492:
 	SUBQ      DX, CX
-	JZ        done473
+	JZ        done493
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -12128,7 +12640,7 @@ done472:
 	VADDPD    Z1, Z0, Z0
 	VMOVUPD   Z0, K1, (AX)(DX*8)
 
-done473:
+done493:
 	VZEROUPPER
 	RET
 
@@ -12142,9 +12654,9 @@ TEXT ·chainIdentityF64AVX512(SB), NOSPLIT, $0-56
 	MOVQ         y_base+24(FP), BX
 	LEAQ         -8(CX), SI
 	CMPQ         DX, SI
-	JGT          done475
+	JGT          done495
 
-loop474:
+loop494:
 	VMOVUPS (AX)(DX*8), Z1
 	VMOVUPS (BX)(DX*8), Z2
 	VMOVUPS Z0, Z2
@@ -12152,11 +12664,11 @@ loop474:
 	VMOVUPS Z1, (AX)(DX*8)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, SI
-	JLE     loop474
+	JLE     loop494
 
-done475:
+done495:
 	SUBQ      DX, CX
-	JZ        done476
+	JZ        done496
 	MOVQ      $-1, SI
 	BZHIQ     CX, SI, SI
 	KMOVW     SI, K1
@@ -12166,7 +12678,7 @@ done475:
 	VMULPD    Z2, Z1, Z1
 	VMOVUPD   Z1, K1, (AX)(DX*8)
 
-done476:
+done496:
 	VZEROUPPER
 	RET
 

@@ -11,6 +11,7 @@ func plainLayer[T Float]() Layer[T] {
 		Multiply:    multiply[T],
 		Add:         add[T],
 		Dot:         dot[T],
+		Dots:        dots[T],
 		Activations: plainActivations[T](),
 		Drop:        drop[T],
 	}
@@ -49,6 +50,16 @@ func dot[T Float](x, y []T) T {
 		sum += float64(x[i] * v)
 	}
 	return T(sum)
+}
+
+func dots[T Float](x []T, rows *[DotRows]*T, products *[DotRows]T) {
+	for k, row := range rows {
+		if k > 0 && row == rows[k-1] { // callers fill the array by repeating a row
+			products[k] = products[k-1]
+		} else {
+			products[k] = dot(x, unsafe.Slice(row, len(x)))
+		}
+	}
 }
 
 func drop[T Float](x []T, row, below uint32, scale T) {

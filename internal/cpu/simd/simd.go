@@ -58,6 +58,9 @@ const (
 	PanelBytes = 256 // in a row
 )
 
+// DotRows is the number of rows that Dots takes.
+const DotRows = 5
+
 // A Layer has the joiner's kernels in one precision.
 type Layer[T Float] struct {
 	// Multiply adds to a panel c[i*cRow + j] the sum over k < depth of a[i*aRow + k*aStep] * b[k*bRow + j].
@@ -66,7 +69,9 @@ type Layer[T Float] struct {
 	// Add adds y to x.
 	Add func(x, y []T)
 	// Dot returns the sum of x[i] * y[i]. Subnormal numbers may count as 0.
-	Dot         func(x, y []T) T
+	Dot func(x, y []T) T
+	// Dots is Dot with several rows at once, each as long as x.
+	Dots        func(x []T, rows *[DotRows]*T, products *[DotRows]T)
 	Activations Activations[T]
 	// Drop multiplies x by scale where backend.Mask keeps it, and by 0 elsewhere.
 	Drop func(x []T, row, below uint32, scale T)

@@ -43,7 +43,7 @@ DEVICE void each(W (&y)[N], F f) {
 }
 
 // What an activation gives: its value, or its derivative. Near 0, kValue of tanh has only absolute
-// accuracy, which is enough for 16-bit units and for bounds.
+// accuracy, which is enough for 16-bit activations and for bounds.
 enum Output { kValue, kPreciseValue, kSlope };
 
 // Replaces pre-activations with the output. The switch is outside the loop, so that it is paid once for all N.
@@ -90,9 +90,13 @@ DEVICE u32 mix32(u32 x) {
   return x ^ x >> 16;
 }
 
-DEVICE u32 dropout_row(const Joiner &j, int cell) {
-  return mix32(mix32(cell + u32(j.dropout_key)) ^ u32(j.dropout_key >> 32));
-}
+// Gives the key of each cell's row of random bits, from its index in the padded batch.
+struct DropoutRows {
+  u64 key;
+  DEVICE explicit DropoutRows(const Problem &p)
+      : key(p.joiner.has_dropout ? p.joiner.dropout_key + p.header->replay_key : 0) {}
+  DEVICE u32 operator()(u32 cell) const { return mix32(mix32(cell + u32(key)) ^ u32(key >> 32)); }
+};
 
 // The 16 random bits of hidden unit 2 * pair + odd of a row.
 DEVICE int random_bits(u32 row, u32 pair, int odd) { return mix32(row + pair * 0x9e3779b9) >> 16 * odd & 0xffff; }

@@ -50,6 +50,11 @@ DEVICE bool in_window(const Problem &p, const Cell &c) {
   return p.windows[i] <= c.t && c.t <= p.windows[i + 1];
 }
 
+template <class W>
+DEVICE double label_log_prob(const Problem &p, LogSoftmax<W> token, Row<W> row) {
+  return token(row.label) + (p.hat ? log_sigmoid(-row.blank) : 0);
+}
+
 // Stores a score for each arc, and -inf for one that does not exist: the lattice pass relies on it.
 // `logit(v)` is entry v of the row, and is asked only for durations and big blanks. It returns the label's
 // log-probability.
@@ -60,13 +65,8 @@ DEVICE double score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logi
   if (bad) p.utterances[c.b].bad_row = 1;
 
   const LogSoftmax<W> token(p, row.tokens), duration(p, durations);
-  double blank = token(row.blank), label = token(row.label);
-  if (p.hat) {
-    blank = log_sigmoid(row.blank);
-    label += log_sigmoid(-row.blank);
-  }
-  const double label_log_prob = label;
-  label += p.delay_penalty * (0.5 * (c.frames - 1) - c.t);
+  const double blank = p.hat ? log_sigmoid(row.blank) : token(row.blank), log_prob = label_log_prob(p, token, row);
+  double label = log_prob + p.delay_penalty * (0.5 * (c.frames - 1) - c.t);
   if (!in_window(p, c)) label = -infinity();
 
 #pragma unroll 1
@@ -77,7 +77,12 @@ DEVICE double score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logi
     double *plane = k == 1 ? p.label_scores : score_plane(p, k);
     plane[c.slot] = !bad && arc_lands(c, arc) ? score - p.sigma : -infinity();
   }
-  return label_log_prob;
+  return log_prob;
+}
+
+DEVICE void remove_arcs(const Problem &p, int slot) {
+#pragma unroll 1
+  for (int k = 0; k < p.arc_count; k++) (k == 1 ? p.label_scores : score_plane(p, k))[slot] = -infinity();
 }
 
 // Keeps what later passes need of a row. An alignment has no gradient, so it needs no normalizer.
@@ -86,13 +91,35 @@ DEVICE void keep_row(const Problem &p, const Cell &c, Normalizer<W> tokens, doub
   static_cast<Normalizer<W> *>(p.normalizers)[c.row(p)] = {p.viterbi ? W(label_log_prob) : tokens.max, tokens.rest};
 }
 
+// The two logits that score a cell's arcs.
+template <class W>
+struct ArcLogits {
+  W blank, label;
+};
+
+// A lattice in sections keeps this much of a computed row, and scores its cell from it whenever it loads the section.
+template <class W>
+DEVICE void keep_row_summary(const Problem &p, const Cell &c, int place_in_list, Row<W> summary) {
+  const int row = p.sectioning.has_every_row ? place_in_list : c.row(p);
+  static_cast<Normalizer<W> *>(p.normalizers)[row] = summary.tokens;
+  static_cast<ArcLogits<W> *>(p.sectioning.arc_logits)[row] = {summary.blank, summary.label};
+}
+
+template <class W>
+DEVICE Row<W> row_summary(const Problem &p, int row) {
+  const ArcLogits<W> logits = static_cast<const ArcLogits<W> *>(p.sectioning.arc_logits)[row];
+  return {static_cast<const Normalizer<W> *>(p.normalizers)[row], logits.blank, logits.label};
+}
+
 // A thread for each cell: in a constrained lattice a label also pays for the blank of the next column.
 DEVICE void constrain(const Problem &p) {
   const int index = block_index() * kThreads + thread_index();
-  if (index >= p.cells) return;
-  const Cell c = cell_at(p, index);
+  if (index >= (p.in_sections() ? p.sectioning.loaded_count * p.sectioning.size * p.sectioning.size : p.cells)) return;
+  const Cell c = p.in_sections() ? loaded_cell(p, index) : cell_at(p, index);
   if (!c.valid()) return;
-  const double next_blank = c.u < c.labels ? score_plane(p, 0)[c.neighbour(0, 1)] + p.sigma : 0;
+  // A section's last column has no next one, and no pass reads its labels.
+  const bool has_next = c.u < c.labels && (!p.in_sections() || (index + 1) % p.sectioning.size != 0);
+  const double next_blank = has_next ? score_plane(p, 0)[c.neighbour(p, 0, 1)] + p.sigma : 0;
   score_plane(p, 1)[c.slot] = p.label_scores[c.slot] + next_blank;
 }
 
@@ -101,7 +128,7 @@ DEVICE double score_ahead(const Problem &p, const Cell &c, int k) {
   const int dt = p.arcs[k].frames, du = p.arcs[k].labels;
   // An arc that lands on no cell ends the path, or scores -inf.
   const bool inside = dt < c.frames - c.t && c.u + du <= c.labels;
-  return score_plane(p, k)[c.slot] + (inside ? p.beta[c.neighbour(dt, du)] : 0);
+  return score_plane(p, k)[c.slot] + (inside ? p.beta[c.neighbour(p, dt, du)] : 0);
 }
 
 // The cap at 1 matters only where scores are so large that rounding makes their sum wrong by more than 1.
@@ -131,8 +158,8 @@ DEVICE ArcPosterior<W> read_arc(const Problem &p, const Cell &c, int k, double t
 template <class W>
 DEVICE W borrowed_blank(const Problem &p, const Cell &c, double total) {
   if (!p.constrained || c.u == 0) return 0;
-  const int left = c.neighbour(0, -1);
-  const double after = c.t + 1 < c.frames ? p.beta[c.neighbour(1, 0)] : 0;
+  const int left = c.neighbour(p, 0, -1);
+  const double after = c.t + 1 < c.frames ? p.beta[c.neighbour(p, 1, 0)] : 0;
   return posterior<W>(p.alpha[left] - total + score_plane(p, 1)[left] + after);
 }
 

@@ -29,12 +29,12 @@ DEVICE int block_scan(int value, int &running) {
   values[i] = value;
   barrier_shared();
   int before = 0;
-#pragma unroll 8  // all 16 masks at once would spill AMD's scalar registers
+#pragma unroll 4  // more masks at once would spill AMD's scalar registers
   for (int k = 0; k < kGroup; k++) before += k < i % kGroup ? values[group * kGroup + k] : 0;
   if (i % kGroup == kGroup - 1) groups[group] = before + value;
   barrier_shared();
   before += running;
-#pragma unroll 8
+#pragma unroll 4
   for (int g = 0; g < Threads / kGroup; g++) {
     before += g < group ? groups[g] : 0;
     running += groups[g];

@@ -11,10 +11,17 @@ struct TraceArgs {
   int *durations;            // may be null
   void *log_probs;           // may be null
   const void *given_labels;  // the caller's label scores, if the lattice has no rows
+  // In sections, a path takes several launches. Between them, these are the frame and the column that each has reached.
+  int *places;
+  int continues, is_last;
 };
 
 template <class W>
-DEVICE double label_log_prob(const Problem &p, const TraceArgs &a, const Cell &c) {
+DEVICE double emitted_log_prob(const Problem &p, const TraceArgs &a, const Cell &c) {
+  if (p.in_sections()) {
+    const Row<W> row = row_summary<W>(p, c.row(p));
+    return label_log_prob(p, LogSoftmax<W>(p, row.tokens), row);
+  }
   if (p.layout != kScores) return static_cast<const Normalizer<W> *>(p.normalizers)[c.row(p)].max;
   const i64 i = (i64(c.b) * p.frames + c.t) * p.target_width + c.u;
   W score;
@@ -28,9 +35,9 @@ DEVICE void trace(const Problem &p, const TraceArgs &a) {
   const int b = block_index() * kUtteranceThreads + thread_index();
   if (b >= p.batch) return;
   const double total = p.utterances[b].total;
-  const int labels = p.utterances[b].labels, width = p.layout == kPacked ? labels + 1 : p.columns;
+  const int labels = p.utterances[b].labels;
   store_cost(p, a.scores, b, total);
-  int t = 0, u = 0;
+  int t = a.continues ? a.places[2 * b] : 0, u = a.continues ? a.places[2 * b + 1] : 0;
   const auto emit = [&](int frame, int duration, double log_prob) {
     const i64 i = i64(b) * p.target_width + u++;
     a.frames[i] = frame;
@@ -38,7 +45,8 @@ DEVICE void trace(const Problem &p, const TraceArgs &a) {
     if (a.log_probs) store_cost(p, a.log_probs, i, log_prob);
   };
   while (is_finite(total) && u < labels && t < p.utterances[b].frames) {
-    const Cell c(p, b, t, u, p.utterances[b].first + t * width + u);
+    const Cell c = Cell::find(p, b, t, u);
+    if (!c.is_loaded) break;
     int best = 0;
     double best_score = -infinity();
     for (int k = 0; k < p.arc_count; k++) {
@@ -49,39 +57,39 @@ DEVICE void trace(const Problem &p, const TraceArgs &a) {
       }
     }
     if (p.arcs[best].labels)
-      emit(t, p.arcs[best].frames, p.dtype == kF64 ? label_log_prob<double>(p, a, c) : label_log_prob<float>(p, a, c));
+      emit(t, p.arcs[best].frames,
+           p.dtype == kF64 ? emitted_log_prob<double>(p, a, c) : emitted_log_prob<float>(p, a, c));
     t += p.arcs[best].frames;
   }
-  while (u < p.target_width) emit(-1, -1, u < labels ? total : 0);
-}
-
-// A thread for each cell of a joiner removes the arcs that have only upper bounds for scores. Posteriors
-// that counted paths through those arcs could be many times too high.
-DEVICE void remove_bounds(const Problem &p) {
-  const int index = block_index() * kThreads + thread_index();
-  if (index >= p.cells) return;
-  const Cell c(p, index);
-  if (c.t == 0 && c.u == 0) p.utterances[c.b].settled = 0;
-  if (!c.valid() || p.computed[c.b * p.frames + c.t].has(c.u)) return;
-#pragma unroll 1
-  for (int k = 0; k < p.arc_count; k++) (k == 1 ? p.label_scores : score_plane(p, k))[c.slot] = -infinity();
+  if (a.places) {
+    a.places[2 * b] = t;
+    a.places[2 * b + 1] = u;
+  }
+  while (a.is_last && u < p.target_width) emit(-1, -1, u < labels ? total : 0);
 }
 
 struct PosteriorsArgs {
   void *blank, *label;
+  int cells;
+  int continues;  // other sections' posteriors have been written, and zeros for all the rest
 };
 
 // A thread for each cell.
 template <class W>
 DEVICE void posteriors(const Problem &p, const PosteriorsArgs &a) {
   const int index = block_index() * kThreads + thread_index();
-  if (index >= p.cells) return;
-  const Cell c = cell_at(p, index);
+  if (index >= a.cells) return;
+  Cell c = cell_at(p, index);
+  if (p.in_sections()) {
+    c.is_loaded = c.valid() && p.computed[c.b * p.frames + c.t].has(c.u);
+    if (c.is_loaded) c = Cell::find(p, c.b, c.t, c.u);
+    if (a.continues && !c.is_loaded) return;
+  }
   const double total = p.utterances[c.b].total;
   W blank = 0, label = 0;
   if (c.valid() && is_poisoned(total)) blank = label = W(not_a_number());
 #pragma unroll 1
-  for (int k = 0; c.valid() && total > -infinity() && k < p.arc_count; k++) {
+  for (int k = 0; c.valid() && c.is_loaded && total > -infinity() && k < p.arc_count; k++) {
     const W g = arc_posterior<W>(p, c, k, total);
     label += p.arcs[k].labels ? g : 0;
     blank += p.arcs[k].labels ? 0 : g;

@@ -24,7 +24,7 @@ struct F16 {
   using Bits = u16;
   using Wide = float;
   static constexpr int N = 8;
-  static constexpr bool kIsNarrow = true, kIsBrain = false;
+  static constexpr bool kIsNarrow = true, kIsBF16 = false;
   static constexpr float kRoundsToZero = 0x1p-25f, kNegligibleOccupancy = 0;
   DEVICE static Wide widen(Bits x) { return half_to_float(x); }
   DEVICE static Bits narrow(Wide x) { return Bits(pack_halves(x, 0)); }
@@ -36,7 +36,7 @@ struct BF16 {
   using Bits = u16;
   using Wide = float;
   static constexpr int N = 8;
-  static constexpr bool kIsNarrow = true, kIsBrain = true;
+  static constexpr bool kIsNarrow = true, kIsBF16 = true;
   static constexpr float kRoundsToZero = 0, kNegligibleOccupancy = 0x1p-32f;
   DEVICE static Wide widen(Bits x) { return bits_as<float>(u32(x) << 16); }
   DEVICE static Bits narrow(Wide x) { return Bits(pack_bfloats(x, 0)); }
@@ -56,6 +56,16 @@ struct F64 {
   DEVICE static Bits narrow(Wide x) { return x; }
   DEVICE static Wide get(const Vec &v, int i) { return bits_as<double>(v.word[2 * i] | u64(v.word[2 * i + 1]) << 32); }
   DEVICE static u32 word(const Wide *x, int i) { return u32(bits_as<u64>(x[i / 2]) >> 32 * (i % 2)); }
+};
+
+// The element type that stores a W as it is.
+template <class W>
+struct ElementOf {
+  using Type = F32;
+};
+template <>
+struct ElementOf<double> {
+  using Type = F64;
 };
 
 // Calls f with the element type, of those whose arithmetic is in W, so that one kernel can serve them all.

@@ -1,46 +1,51 @@
-// The end of a joiner's backward step: from the gradient of a tile's hidden units to those of its inputs.
+// The end of a joiner's backward step: from the gradient of a tile's hidden activations to those of its inputs.
 #pragma once
-#include "choose.cuh"
-#include "units.cuh"
+#include "cell_list.cuh"
+#include "hidden.cuh"
 
 namespace rnnt {
 
-// How the blocks of a slice share an utterance's frames, or its columns.
+// A column group is kRowLanes vectors of a tile's rows. This is how its blocks share an utterance's frames, or its
+// columns.
 struct FoldLines {
   int blocks;      // 0 if their gradient is not wanted
   int log2_parts;  // a long line is shared among threads
 };
 
 struct FoldArgs {
-  const void *unit_grads;
-  void *encoder_sums, *predictor_sums;
+  const void *activation_grads;
+  void *encoder_accumulators, *predictor_accumulators;
   const Span *spans;
   const int *starts;
   const Interval *column_frames;
   int first_row, rows;  // the tile's place in the list
   int first_utterance;
-  int slices;  // of kRowLanes vectors, in a row
+  int column_groups;  // in a row
   FoldLines columns, frames;
 };
 
-// Takes the units' gradient back through the activation, and sums it along each line of the lattice: a frame for
-// the encoder, a column for the predictor. A block owns a slice of a few lines, so no atomics are needed. Blocks go
-// by utterance, so that the second read finds the cache warm, and the columns come first, as they are the longer.
-template <class E>
-DEVICE void fold_units(const Problem &p, const FoldArgs &a) {
+// Takes the gradient back through the activation function, and sums it along each line of the lattice: a frame for
+// the encoder, a column for the predictor. A block owns one column group of a few lines, so no atomics are needed.
+// Blocks go by utterance, so that the second read finds the cache warm. The lattice's columns come first, as the
+// longer.
+// An adapter's masks would cost every joiner registers, so they have a kernel of their own.
+template <class E, bool HasAdapter>
+DEVICE void fold(const Problem &p, const FoldArgs &a) {
   using W = typename E::Wide;
   constexpr int kBatch = 4, kGroups = kThreads / kRowLanes;
   SHARED W partial[kGroups][kRowLanes][E::N + 1];
   const Joiner &j = p.joiner;
-  const u32 blocks = a.columns.blocks + a.frames.blocks, place = u32(block_index()) / a.slices;
+  const u32 blocks = a.columns.blocks + a.frames.blocks, place = u32(block_index()) / a.column_groups;
   const int b = a.first_utterance + place / blocks, block = place % blocks, vectors = j.hidden_pitch / E::N;
   const bool is_column = block < a.columns.blocks;
   const int log2_parts = is_column ? a.columns.log2_parts : a.frames.log2_parts, parts = 1 << log2_parts;
   const int lane = thread_index() % kRowLanes, group = thread_index() / kRowLanes, part = group & (parts - 1);
   const int line = ((is_column ? block : block - a.columns.blocks) * kGroups + group) >> log2_parts;
-  const int vector = u32(block_index()) % a.slices * kRowLanes + lane, h = vector * E::N;
+  const int vector = u32(block_index()) % a.column_groups * kRowLanes + lane, h = vector * E::N;
   const int own_row = b * (is_column ? p.columns : p.frames) + line,
             other_rows = b * (is_column ? p.frames : p.columns);
+  if (a.starts[b] == a.starts[b + 1]) return;  // it has no rows, and if the state is stale no spans or lengths
+  const DropoutRows dropout_rows(p);
   const Span *spans = a.spans + b * p.frames;
   const int offset = a.starts[b] - a.first_row;
 
@@ -72,7 +77,7 @@ DEVICE void fold_units(const Problem &p, const FoldArgs &a) {
 #pragma unroll
       for (int k = 0; k < kBatch; k++) {
         if (rows[k] < 0) continue;
-        grads[k] = load_once(static_cast<const Vec *>(a.unit_grads) + i64(rows[k]) * vectors + vector);
+        grads[k] = load_once(static_cast<const Vec *>(a.activation_grads) + i64(rows[k]) * vectors + vector);
         others[k] = load_row<E>(j, is_column ? j.encoder : j.predictor, other_rows + i + k * parts, h);
       }
 #pragma unroll
@@ -80,7 +85,12 @@ DEVICE void fold_units(const Problem &p, const FoldArgs &a) {
         if (rows[k] < 0) continue;
         const int t = is_column ? i + k * parts : line, u = is_column ? line : i + k * parts;
         W slopes[E::N];
-        cell_units<E, kSlope>(j, (b * p.frames + t) * p.columns + u, h, own, others[k], slopes);
+        activate_cell<E, kSlope>(j, own, others[k], slopes);
+        if (j.has_dropout) {
+          const u32 row = dropout_rows(u32(b * p.frames + t) * p.columns + u);
+          if constexpr (HasAdapter) drop<1, E::N>(j, &row, h, slopes);
+          else apply_mask<1, E::N>(j.dropout, &row, h, slopes);
+        }
 #pragma unroll
         for (int e = 0; e < E::N; e++) sums[e] += E::get(grads[k], e) * slopes[e];
       }
@@ -96,7 +106,8 @@ DEVICE void fold_units(const Problem &p, const FoldArgs &a) {
   struct alignas(16) Sums {
     W of[E::N];
   };
-  Sums &kept = static_cast<Sums *>(is_column ? a.predictor_sums : a.encoder_sums)[i64(own_row) * vectors + vector];
+  Sums &kept = static_cast<Sums *>(is_column ? a.predictor_accumulators
+                                             : a.encoder_accumulators)[i64(own_row) * vectors + vector];
   Sums total = kept;
 #pragma unroll 1
   for (int other = 1; other < parts; other++) {
@@ -118,14 +129,14 @@ struct Accumulators {
 
 constexpr int kRoundColumns = 128, kRoundRows = 16;
 
-struct RoundSumsArgs {
+struct RoundGradientsArgs {
   const double *grad_scale;
   Accumulators of[4];
 };
 
 // Rounds all the gradients, and takes grad_scale out of them. A block takes kRoundRows rows of kRoundColumns.
 template <class E>
-DEVICE void round_sums(const RoundSumsArgs &a) {
+DEVICE void round_gradients(const RoundGradientsArgs &a) {
   using W = typename E::Wide;
   constexpr int kGroups = kThreads / kRoundColumns, kBatch = kRoundRows / kGroups;
   int block = block_index(), which = 0;

@@ -7,9 +7,7 @@ namespace rnnt {
 // A thread for each slot of a plane. Cells outside the ranges have no row, and so no arcs.
 DEVICE void clear_scores(const Problem &p) {
   const int slot = block_index() * kThreads + thread_index();
-  if (slot >= p.cells) return;
-#pragma unroll 1
-  for (int k = 0; k < p.arc_count; k++) (k == 1 ? p.label_scores : score_plane(p, k))[slot] = -infinity();
+  if (slot < p.cells) remove_arcs(p, slot);
 }
 
 // A block takes a square patch of one utterance, and turns it in shared memory:

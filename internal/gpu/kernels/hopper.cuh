@@ -8,21 +8,23 @@
 //   copy_async(to, from, bytes, b)
 //                            from global to shared memory; it counts as an arrival once it is done
 //   publish_shared()         lets copies and products see what this thread has written to shared memory
-//   multiply<Brain>(d, a, b) starts d += A B' for a slice of 64 x kSlice and one of N x kSlice, in bfloat16 or
+//   multiply<IsBF16>(d, a, b) starts d += A B' for a K-block of 64 rows and one of N rows, in bfloat16 or
 //                            float16. A warpgroup of 128 threads calls it together. Of each 8 columns, thread i gets
 //                            2 (i % 4) and the next, first in row 16 (i / 32) + i % 32 / 4 and then 8 rows further.
 //   await_products<n>(d)     until at most the latest n calls are still running
 //   set_registers<n>()       gives each thread of a warpgroup n registers, in place of the 168 that it starts with
 //   store_streaming(p, v)    a store that is first to leave the cache. With plain ones, half lines take twice as long.
 //   load_ahead(p)            load_once, which also brings the 256 bytes around p into the L2 cache
-//   add_relu<Brain>(x, y)    max(x + y, 0) for pairs of 16-bit numbers, rounded once. NaN gets through.
+//   add_relu<IsBF16>(x, y)    max(x + y, 0) for pairs of 16-bit numbers, rounded once. NaN gets through.
 #pragma once
 #include "portable.cuh"
 
-// A slice is kSlice 16-bit entries of some rows. This is the byte at which a row's vector lies in it:
+// A K-block is kKBlockDepth 16-bit entries of some rows. This is the byte at which a row's vector lies in it:
 // each row's four are shuffled, so that the same vector of 8 rows fills the banks of shared memory.
-constexpr int kSlice = 32, kSliceRowBytes = 2 * kSlice;
-DEVICE int place_in_slice(u32 row, u32 vector) { return row * kSliceRowBytes + (vector ^ row / 2 % 4) * sizeof(Vec); }
+constexpr int kKBlockDepth = 32, kKBlockRowBytes = 2 * kKBlockDepth;
+DEVICE int place_in_k_block(u32 row, u32 vector) {
+  return row * kKBlockRowBytes + (vector ^ row / 2 % 4) * sizeof(Vec);
+}
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define RNNT_HOPPER
@@ -69,9 +71,9 @@ DEVICE Vec load_ahead(const Vec *p) {
   return v;
 }
 
-template <bool Brain>
+template <bool IsBF16>
 DEVICE u32 add_relu(u32 x, u32 y) {
-  if constexpr (Brain) asm("fma.rn.relu.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(0x3f803f80), "r"(y));
+  if constexpr (IsBF16) asm("fma.rn.relu.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(0x3f803f80), "r"(y));
   else asm("fma.rn.relu.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(0x3c003c00), "r"(y));
   return x;
 }
@@ -82,10 +84,11 @@ DEVICE void set_registers() {
   else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-// Describes 16 entries of a slice's rows: the "64-byte swizzle", the stride of 8 rows, and the address.
-// The shuffle goes by the address, so a slice must start at a multiple of 512 bytes.
-DEVICE u64 describe(const void *slice, int vector) {
-  return u64(2) << 62 | u64(8 * kSliceRowBytes / sizeof(Vec)) << 32 | (1 << 16 | (shared_address(slice) / 16 + vector));
+// Describes 16 entries of a K-block's rows: the "64-byte swizzle", the stride of 8 rows, and the address.
+// The shuffle goes by the address, so a K-block must start at a multiple of 512 bytes.
+DEVICE u64 describe(const void *k_block, int vector) {
+  return u64(2) << 62 | u64(8 * kKBlockRowBytes / sizeof(Vec)) << 32 |
+         (1 << 16 | (shared_address(k_block) / 16 + vector));
 }
 
 // clang-format off
@@ -110,25 +113,25 @@ DEVICE u64 describe(const void *slice, int vector) {
                               SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96))
 // clang-format on
 
-template <bool Brain, int Sums>
-DEVICE void multiply(float (&d)[Sums], const void *a, const void *b) {
+template <bool IsBF16, int Count>
+DEVICE void multiply(float (&d)[Count], const void *a, const void *b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int vector = 0; vector < kSlice / 8; vector += 2) {
-    if constexpr (Sums == 32 && Brain) WGMMA_64("bf16");
-    else if constexpr (Sums == 32) WGMMA_64("f16");
-    else if constexpr (Brain) WGMMA_256("bf16");
+  for (int vector = 0; vector < kKBlockDepth / 8; vector += 2) {
+    if constexpr (Count == 32 && IsBF16) WGMMA_64("bf16");
+    else if constexpr (Count == 32) WGMMA_64("f16");
+    else if constexpr (IsBF16) WGMMA_256("bf16");
     else WGMMA_256("f16");
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int Running, int Sums>
-DEVICE void await_products(float (&d)[Sums]) {
+template <int Running, int Count>
+DEVICE void await_products(float (&d)[Count]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
-  if constexpr (Running == 0) {  // keeps the compiler from reading the sums earlier
+  if constexpr (Running == 0) {  // keeps the compiler from reading the accumulators earlier
 #pragma unroll
-    for (int i = 0; i < Sums; i++) asm volatile("" : "+f"(d[i])::"memory");
+    for (int i = 0; i < Count; i++) asm volatile("" : "+f"(d[i])::"memory");
   }
 }
 

@@ -39,8 +39,8 @@ struct Sweep {
     const int b = block_index() >> (a.directions - 1);
     const Utterance x = p.utterances[b];
     backward = a.directions == 1 || block_index() % 2;
-    const bool lacks_scores = x.pending > 0 && !x.has_bounds();
-    frames = x.settled || lacks_scores ? 0 : x.frames;
+    const bool lacks_scores = x.stage == kRefining && !x.has_bounds();
+    frames = x.stage == kSettled || lacks_scores ? 0 : x.frames;
     labels = x.labels;
     base = x.first;
     values = (backward ? p.beta : p.alpha) + base;
@@ -158,15 +158,29 @@ DEVICE void lattice_in_ring(const Problem &p, const LatticeArgs &a) {
   }
 }
 
+// How paths combine: two at a time, or all that reach a cell.
 template <class W>
 struct AllPaths {
   DEVICE static double combine(double x, double y) {
     return max(x, y) + log1p(exponential(min_number(-abs(W(x - y)), W(0))));
   }
+  template <int K>
+  DEVICE static double combine(const double (&x)[K]) {
+    static_assert(sizeof(W) == 4 || K == 2, "log_sum is good to float only");
+    if constexpr (sizeof(W) == 4) return log_sum(x);
+    else return combine(x[0], x[1]);
+  }
 };
 
 struct Viterbi {
   DEVICE static double combine(double x, double y) { return max(x, y); }
+  template <int K>
+  DEVICE static double combine(const double (&x)[K]) {
+    double best = x[0];
+#pragma unroll
+    for (int k = 1; k < K; k++) best = max(best, x[k]);
+    return best;
+  }
 };
 
 // The general form, for any arcs and any width: earlier diagonals are read back from global memory.

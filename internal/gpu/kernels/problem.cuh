@@ -1,7 +1,7 @@
 // The problem block: the first parameter of every kernel, the same for all the launches of a call.
 // ../problem.go mirrors it field for field, and package backend explains what comes from its Problem.
 #pragma once
-#include "portable.cuh"
+#include "math.cuh"
 
 namespace rnnt {
 
@@ -17,19 +17,29 @@ enum Activation { kTanh, kRelu, kSigmoid, kGelu, kGeluTanh, kSilu, kLeakyRelu, k
 struct Header {
   u64 fingerprint;  // of the forward call that left this state, or 0
   double divisor;   // of the reduction
+  u64 replay_key;   // is added to dropout's key, so that each replay of a graph has a mask of its own
+};
+
+// What an utterance's scores are.
+enum Stage : u8 {
+  kComplete,  // every cell that has arcs has its exact scores, or is about to get them
+  kRefining,  // a joiner's cells have upper bounds, if the utterance can have any
+  kSettled,   // alpha and beta are final
 };
 
 struct Utterance {
   int frames, labels;  // both 0 if it has a fault
   int first;           // where its part of each plane starts
-  int pending;         // with a joiner, the cells whose whole row is not computed
+  int computed;        // with a joiner, the cells that have their whole rows
   u8 bad_row;          // some row holds NaN or +inf
-  u8 confident;        // the joiner favours the blank or the label somewhere, as an untrained one does not
-  u8 unbounded;        // an input of the joiner is not finite, and bounds could hide what that does to a row
-  u8 settled;          // a round of refinement has added no cell, so alpha and beta are final
-  double total;        // the paths' log-probability: -inf if there is none, NaN after a fault or a bad row
+  u8 untrained;        // the joiner favours the blank or the label nowhere, so bounds would not help
+  u8 not_finite;       // an input of the joiner is not finite, and bounds could hide what that does to a row
+  u8 tightens;         // this round gives it tangent planes
+  u8 has_planes;       // its bounds use tangent planes
+  Stage stage;
+  double total;  // the paths' log-probability: -inf if there is none, NaN after a fault or a bad row
 
-  DEVICE bool has_bounds() const { return confident && !unbounded; }
+  DEVICE bool has_bounds() const { return !untrained && !not_finite; }
 };
 
 // Consecutive columns of a frame, or consecutive frames of a column.
@@ -68,8 +78,47 @@ struct Joiner {
   int adapter_from;  // the first hidden unit of the adapter, or hidden_pitch if there is none
   int hidden, hidden_pitch, vocab_pitch;
   Activation activation;
-  int rounds_logits;  // they go through a tile of 16 bits
+  int rounds_logits;  // whether logits go through a tile of 16 bits
   int unused;
+};
+
+// One square of a lattice that is too long to be stored. backend.Sectioning explains how such lattices are cut.
+struct Section {
+  int utterance, row, column;
+  int directions;  // 1 for alpha, plus 2 for beta
+};
+
+struct Sectioning {
+  const Section *loaded;  // the sections that the planes hold, each as a square of `size` cells a side
+  double *alpha_cuts, *beta_cuts;
+  void *arc_logits;                  // by Cell::row, beside the normalizers
+  i64 cuts_between_rows, cut_cells;  // in an utterance
+  int loaded_count;
+  int size;  // 0 if lattices are stored whole
+  int band, overlap_frames, overlap_columns;
+  // Every loaded cell has its row. The normalizers and arc_logits are then in scratch memory, in the order of
+  // loaded_cell.
+  int has_every_row;
+
+  // How far apart the rows of sections start, and the columns.
+  DEVICE int frame_step() const { return size - overlap_frames; }
+  DEVICE int column_step() const { return size - overlap_columns; }
+
+  // The row of sections whose results count for frame t, and the column of them for column u.
+  DEVICE int row_of(int t, int frames) const { return u32(min(t, max(frames - overlap_frames - 1, 0))) / frame_step(); }
+  DEVICE int column_of(int u, int labels) const {
+    return u32(max(min(u - overlap_columns + 1, labels - overlap_columns), 0)) / column_step();
+  }
+
+  // The first loaded section of an utterance in that row and column, or -1. A row or a column of -1 stands for any.
+  DEVICE int find(int b, int row, int column) const {
+#pragma unroll 1
+    for (int i = 0; i < loaded_count; i++) {
+      const Section &s = loaded[i];
+      if (s.utterance == b && (row < 0 || s.row == row) && (column < 0 || s.column == column)) return i;
+    }
+    return -1;
+  }
 };
 
 struct Problem {
@@ -98,22 +147,25 @@ struct Problem {
   DType dtype;
 
   Joiner joiner;
+  Sectioning sectioning;
   Arc arcs[32];
 
   DEVICE bool has_joiner() const { return joiner.hidden > 0; }
+  DEVICE bool in_sections() const { return sectioning.size > 0; }
 };
 
 // A cell of the batch, or of its padding, with its utterance's lengths.
 struct Cell {
-  int index;  // in the padded batch; for packed logits, its row
+  int index;  // in the padded batch; for packed logits, its row; in sections, its place in the frames' bands
   int b, t, u, frames, labels;
-  // An utterance's part of a plane is stored by anti-diagonal, so that the lattice pass reads
-  // it in whole lines. Wrapping the diagonal at the utterance's T leaves no unused corners.
+  // An utterance's part of a plane, or a section's, is stored by anti-diagonal, so that the lattice pass
+  // reads it in whole lines. Wrapping the diagonal at the number of frames leaves no unused corners.
   int diagonal, slot;
-  int unused;  // an odd number of words avoids bank conflicts in shared memory
+  int is_loaded;  // whether the planes hold it. It also makes the size an odd number of words, for shared memory's
+                  // banks
 
   Cell() = default;
-  DEVICE Cell(const Problem &p, int b, int t, int u, int index) : index(index), b(b), t(t), u(u) {
+  DEVICE Cell(const Problem &p, int b, int t, int u, int index) : index(index), b(b), t(t), u(u), is_loaded(1) {
     const Utterance &x = p.utterances[b];
     frames = x.frames;
     labels = x.labels;
@@ -121,6 +173,26 @@ struct Cell {
     slot = x.first + u32(diagonal) * (labels + 1) + u;
   }
   DEVICE Cell(const Problem &p, int index) : Cell(p, u32(index) / p.columns, index) {}
+
+  // The cell as the loaded section i holds it. If i is -1, its slot is some other cell's.
+  DEVICE static Cell in_section(const Problem &p, int i, int b, int t, int u) {
+    const Sectioning &s = p.sectioning;
+    Cell c(p, b, t, u, (b * p.frames + t) * s.band + u32(u) % s.band);
+    c.is_loaded = i >= 0;
+    t = i < 0 ? 0 : t - s.loaded[i].row * s.frame_step();
+    u = i < 0 ? 0 : u - s.loaded[i].column * s.column_step();
+    c.diagonal = (t + u) & (s.size - 1);
+    c.slot = (max(i, 0) * s.size + c.diagonal) * s.size + u;
+    return c;
+  }
+
+  // A cell of a lattice that is stored whole, or else as the section that owns it holds it.
+  DEVICE static Cell find(const Problem &p, int b, int t, int u) {
+    const Utterance &x = p.utterances[b];
+    const Sectioning &s = p.sectioning;
+    if (p.in_sections()) return in_section(p, s.find(b, s.row_of(t, x.frames), s.column_of(u, x.labels)), b, t, u);
+    return Cell(p, b, t, u, x.first + t * (p.layout == kPacked ? x.labels + 1 : p.columns) + u);
+  }
 
   DEVICE bool valid() const { return t < frames && u <= labels; }
   DEVICE int label(const Problem &p) const { return p.labels[b * p.columns + u]; }
@@ -133,16 +205,47 @@ struct Cell {
   }
 
   // The slot of (t + dt, u + du), which is a cell, with |dt + du| <= T.
-  DEVICE int neighbour(int dt, int du) const {
+  DEVICE int neighbour(const Problem &p, int dt, int du) const {
+    const int height = p.in_sections() ? p.sectioning.size : frames, width = p.in_sections() ? height : labels + 1;
     int step = dt + du;
-    step += step >= frames - diagonal ? -frames : step < -diagonal ? frames : 0;
-    return slot + step * (labels + 1) + du;
+    step += step >= height - diagonal ? -height : step < -diagonal ? height : 0;
+    return slot + step * width + du;
   }
 
  private:
   DEVICE Cell(const Problem &p, u32 frame, int index)
       : Cell(p, frame / p.frames, frame % p.frames, index - frame * p.columns, index) {}
 };
+
+// An entry of a joiner's list of cells. It is stored as the cell's index in the padded
+// batch, but in sections, where that can overflow, as its two numbers.
+struct ListedCell {
+  u32 frame, u;  // the frame counts through the padded batch
+
+  // It has no branch, so that a thread's reads of several entries are in flight together.
+  DEVICE static ListedCell read(const Problem &p, const int *list, int row) {
+    const int is_pair = p.in_sections();
+    const u32 first = list[i64(row) * (1 + is_pair)], last = list[i64(row) * (1 + is_pair) + is_pair];
+    const u32 frame = first / (is_pair ? 1 : p.columns);
+    return {frame, last - frame * (is_pair ? 0 : p.columns)};
+  }
+  DEVICE void write(const Problem &p, int *list, int row) const {
+    if (p.in_sections()) {
+      list[2 * i64(row)] = frame;
+      list[2 * i64(row) + 1] = u;
+    } else {
+      list[row] = index(p);
+    }
+  }
+  DEVICE u32 index(const Problem &p) const { return frame * p.columns + u; }              // modulo 2^32
+  DEVICE u32 column(const Problem &p) const { return frame / p.frames * p.columns + u; }  // likewise through the batch
+  DEVICE Cell cell(const Problem &p) const { return Cell::find(p, frame / p.frames, frame % p.frames, u); }
+};
+
+// The log-probability of all paths, after a lattice pass.
+DEVICE double lattice_total(const Problem &p, const Utterance &x) {
+  return p.in_sections() ? x.total : p.beta[x.first];
+}
 
 DEVICE double *score_plane(const Problem &p, int arc) { return p.scores + i64(arc) * p.cells; }
 // Whether an utterance's posteriors must be NaN.

@@ -20,10 +20,28 @@ DEVICE Cell cell_at(const Problem &p, int index) {
   return p.layout == kPacked ? packed_cell(p, index) : Cell(p, index);
 }
 
+// Cell `index` of the loaded sections, counted frame by frame.
+DEVICE Cell loaded_cell(const Problem &p, u32 index) {
+  const Sectioning &s = p.sectioning;
+  const u32 frame = index / s.size, i = frame / s.size;
+  return Cell::in_section(p, i, s.loaded[i].utterance, s.loaded[i].row * s.frame_step() + frame - i * s.size,
+                          s.loaded[i].column * s.column_step() + index - frame * s.size);
+}
+
+// Where a joiner's list of cells ends, for a launch that the host has sized without waiting to learn that.
+struct ListEnd {
+  const int *end;     // null if the host knows it
+  int first, unused;  // the launch's first row in the list
+
+  // How many of the launch's rows are in the list. It is negative if the list ends before the launch begins.
+  DEVICE int limit(int rows) const { return end ? min(rows, *end - first) : rows; }
+};
+
 // The caller's logits, or a joiner's tile.
 struct Rows {
   const void *logits;
   const int *cells;  // a tile's: the cell of each row
+  ListEnd list_end;
   int count, pitch;
   // If they are not contiguous: a frame's rows, an utterance's frames, and the entries between
   // utterances, frames and rows. Otherwise `width` is 0.
@@ -31,7 +49,8 @@ struct Rows {
   i64 strides[3];
 
   DEVICE Cell cell(const Problem &p, int row) const {
-    if (cells || p.layout != kRanged) return cell_at(p, cells ? cells[row] : row);
+    if (cells) return ListedCell::read(p, cells, row).cell(p);
+    if (p.layout != kRanged) return cell_at(p, row);
     const u32 frame = u32(row) / p.range_width, b = frame / p.frames;
     const int u = p.computed[frame].first + row - frame * p.range_width;
     return Cell(p, b, frame - b * p.frames, u, frame * p.columns + u);

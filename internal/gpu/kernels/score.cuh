@@ -32,14 +32,9 @@ DEVICE void add_run(Normalizer<typename E::Wide> &n, const typename E::Bits *sta
   for (int e = lane + lanes; e < run.edges; e += lanes) n.add_one(E::widen(start[run.edge(e)]));
 }
 
-// What the bounds kernel leaves in place of a cell's normalizer, until its whole row is scored.
-template <class W>
-struct ArcLogits {
-  W blank, label;
-};
-
 // A joiner's tile holds logits rounded to 16 bits. Errors in the two that score the arcs would
-// add up along every path, so those two are replaced by their unrounded values.
+// add up along every path, so those two are replaced by their unrounded values. The bounds kernel leaves those in
+// the place of the cell's normalizer.
 DEVICE void unround(const Problem &p, Row<float> &row, bool has_label, ArcLogits<float> exact) {
   if (!has_label) exact.label = row.label;
   if (!(row.tokens.rest > -1 && abs(exact.blank - row.blank) < 1 && abs(exact.label - row.label) < 1)) return;
@@ -75,7 +70,7 @@ DEVICE void score(const Problem &p, const ScoreArgs &a) {
   SHARED Cell cells[kThreads];
   SHARED Row<W> rows[kThreads];
   const int i = thread_index(), first = (a.blocks - 1 - block_index()) * a.rows_per_block;
-  const int count = min(a.rows_per_block, a.rows.count - first);
+  const int count = min(a.rows_per_block, a.rows.list_end.limit(a.rows.count) - first);
   const auto *logits = static_cast<const typename E::Bits *>(a.rows.logits);
 
   if (i < count) {
@@ -109,6 +104,7 @@ DEVICE void score(const Problem &p, const ScoreArgs &a) {
   if (i >= count || labels[i] < 0) return;
   const Cell c = cells[i];
   Row<W> row = rows[i];
+  if (p.in_sections()) return keep_row_summary(p, c, a.rows.list_end.first + first + i, row);
   if constexpr (E::kIsNarrow)
     if (p.has_joiner()) unround(p, row, c.u < c.labels, static_cast<const ArcLogits<float> *>(p.normalizers)[c.row(p)]);
   keep_row(p, c, rows[i].tokens, score_arcs(p, c, row, [&](int v) { return E::widen(logits[offsets[i] + v]); }));

@@ -32,7 +32,7 @@ DEVICE void arc_gradients(const Problem &p, const ArcGradientsArgs &a) {
   SHARED RowState<W> states[kThreads];
   auto *arcs = static_cast<ArcPosterior<W> *>(dynamic_shared());
   const int i = thread_index(), first = block_index() * a.rows_per_block;
-  const int count = max(min(a.rows_per_block, a.rows.count - first), 0);
+  const int count = max(min(a.rows_per_block, a.rows.list_end.limit(a.rows.count) - first), 0);
   const KeptLogits kept(p, a.kept_logits);
   const auto logit = [&](int r, int v) -> W {
     return a.only_scales ? 0 : E::kIsNarrow && a.kept_logits ? kept.logit<E>(p, r, v) : E::widen(a.rows.start<E>(r)[v]);
@@ -51,29 +51,31 @@ DEVICE void arc_gradients(const Problem &p, const ArcGradientsArgs &a) {
   static_cast<W *>(a.blank_errors)[first + i] = blank - E::widen(E::narrow(blank));
 }
 
-// A block takes a slice of kSliceVectors vectors of each of its rows, kSliceGroups rows at a time.
-constexpr int kSliceVectors = 32, kSliceGroups = kThreads / kSliceVectors;
+// A block takes a column group of kGroupVectors vectors of each of its rows, kGroupRows rows at a time.
+constexpr int kGroupVectors = 32, kGroupRows = kThreads / kGroupVectors;
 
 struct TileGradientArgs {
   void *tile;
   const void *tile_rows, *blank_errors;
-  void *bias_sums;           // a row for each block of a slice, so that the order of the sum is fixed; or null
-  int rows, rows_per_block;  // multiples of kSliceGroups * kLoadsInFlight
-  int slices, parts;
+  void *bias_accumulators;   // a row for each block of a column group, so that the order of the sum is fixed; or null
+  int rows, rows_per_block;  // multiples of kGroupRows * kLoadsInFlight
+  int column_groups, parts;
   int only_sums, unused;  // the tile already holds the gradient
 };
 
 // Blocks go from the last row to the first, since the GEMM left the tile's end in the cache.
 template <class E, class W = typename E::Wide>
 DEVICE void tile_gradient(const Problem &p, const TileGradientArgs &a) {
-  SHARED W partial[kSliceGroups][kSliceVectors * E::N + 1];
+  SHARED W partial[kGroupRows][kGroupVectors * E::N + 1];
   SHARED TileRow<W> rows[kThreads];
   const int i = thread_index(), pitch = p.joiner.vocab_pitch, vectors = pitch / E::N;
-  const int slice = u32(block_index()) % a.slices, part = a.parts - 1 - u32(block_index()) / a.slices;
-  const int group = i / kSliceVectors, vector = slice * kSliceVectors + i % kSliceVectors, first_v = vector * E::N;
+  const int column_group = u32(block_index()) % a.column_groups,
+            part = a.parts - 1 - u32(block_index()) / a.column_groups;
+  const int group = i / kGroupVectors, vector = column_group * kGroupVectors + i % kGroupVectors,
+            first_v = vector * E::N;
   const int first = part * a.rows_per_block, end = min(first + a.rows_per_block, a.rows);
   const W clamp = W(p.clamp);
-  const bool has_blank = E::kIsNarrow && p.blank / (kSliceVectors * E::N) == slice;
+  const bool has_blank = E::kIsNarrow && p.blank / (kGroupVectors * E::N) == column_group;
 
   u32 written = 0;  // a bit for each entry of the vector that arc_gradients writes in every row
 #pragma unroll
@@ -92,11 +94,11 @@ DEVICE void tile_gradient(const Problem &p, const TileGradientArgs &a) {
     barrier_shared();
     const int count = vector < vectors ? min(last - first + 1, +kThreads) : 0;
 #pragma unroll 1
-    for (int back = group; back < count; back += kLoadsInFlight * kSliceGroups) {
+    for (int back = group; back < count; back += kLoadsInFlight * kGroupRows) {
       Vec *at = static_cast<Vec *>(a.tile) + i64(last - back) * vectors + vector;
       Vec loaded[kLoadsInFlight];
 #pragma unroll
-      for (int k = 0; k < kLoadsInFlight; k++) loaded[k] = at[-k * kSliceGroups * vectors];
+      for (int k = 0; k < kLoadsInFlight; k++) loaded[k] = at[-k * kGroupRows * vectors];
 #pragma unroll
       for (int k = 0; k < kLoadsInFlight; k++) {
         W x[E::N];
@@ -106,7 +108,7 @@ DEVICE void tile_gradient(const Problem &p, const TileGradientArgs &a) {
           for (int e = 0; e < E::N; e++) sums[e] += x[e];
           continue;
         }
-        const TileRow<W> row = rows[back + k * kSliceGroups];
+        const TileRow<W> row = rows[back + k * kGroupRows];
         const RowScale<W> s = {row.max, row.scale, row.upstream};
         const u32 label = row.label - first_v, kept = row.label < 0 ? 0 : written | (label < E::N ? 1u << label : 0);
 #pragma unroll
@@ -114,23 +116,23 @@ DEVICE void tile_gradient(const Problem &p, const TileGradientArgs &a) {
           x[e] = kept >> e & 1 ? x[e] : s.scale != 0 ? s(x[e], clamp) : 0 * s.upstream;
           sums[e] += x[e];
         }
-        at[-k * kSliceGroups * vectors] = pack<E>(x);
+        at[-k * kGroupRows * vectors] = pack<E>(x);
       }
     }
   }
 
-  if (!a.bias_sums) return;
+  if (!a.bias_accumulators) return;
   // The blank's entries are large and alike, so their rounding would add up. It is taken back.
   if (has_blank) blank_error = block_reduce<kThreads>(blank_error, [](W x, W y) { return x + y; });
 #pragma unroll
-  for (int e = 0; e < E::N; e++) partial[group][i % kSliceVectors * E::N + e] = sums[e];
+  for (int e = 0; e < E::N; e++) partial[group][i % kGroupVectors * E::N + e] = sums[e];
   barrier_shared();
-  const int v = slice * kSliceVectors * E::N + i;
-  if (i >= kSliceVectors * E::N || v >= pitch) return;
+  const int v = column_group * kGroupVectors * E::N + i;
+  if (i >= kGroupVectors * E::N || v >= pitch) return;
   W sum = v == p.blank ? blank_error : 0;
 #pragma unroll
-  for (int g = 0; g < kSliceGroups; g++) sum += partial[g][i];
-  static_cast<W *>(a.bias_sums)[i64(part) * pitch + v] += sum;
+  for (int g = 0; g < kGroupRows; g++) sum += partial[g][i];
+  static_cast<W *>(a.bias_accumulators)[i64(part) * pitch + v] += sum;
 }
 
 }  // namespace rnnt

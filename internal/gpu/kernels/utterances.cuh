@@ -61,7 +61,9 @@ DEVICE RowCounts count_rows(const Problem &p, int b) {
 }
 
 struct CheckArgs {
-  Fault *faults;  // in host memory, or null
+  Fault *faults;          // in host memory, or null
+  u64 *replays;           // in a graph with dropout, a counter of its replays in host memory; otherwise null
+  int untrained, unused;  // what a joiner's utterances are taken to be, until a probe finds otherwise
 };
 
 // A block for each utterance. Later kernels take lengths, labels and ranges only from the copies made
@@ -70,7 +72,7 @@ DEVICE void check(const Problem &p, const CheckArgs &a) {
   const int b = block_index(), i = thread_index();
   const auto smaller = [](int x, int y) { return min(x, y); };
   Fault fault = length_fault(p, b);
-  int first = p.layout == kPacked ? 0 : b * p.frames * p.columns;
+  int first = p.layout == kPacked || p.in_sections() ? 0 : b * p.frames * p.columns;
   bool placed = true;
   if (p.layout == kPacked) {
     const RowCounts n = count_rows(p, b);
@@ -89,10 +91,8 @@ DEVICE void check(const Problem &p, const CheckArgs &a) {
   bad_label = block_reduce<kCheckThreads>(bad_label, smaller);
   if (bad_label < labels) fault = label_fault(p, b, bad_label);
 
-  int cells = frames * (labels + 1);
   if (p.layout == kRanged) {
     int bad_frame = frames;
-    cells = 0;
     for (int t = i; t < p.frames; t += kCheckThreads) {
       Interval columns = {0, 0};
       if (t < frames && range_fault(p, b, t).kind) {
@@ -102,11 +102,11 @@ DEVICE void check(const Problem &p, const CheckArgs &a) {
         columns.count = max(min(p.range_width, labels + 1 - columns.first), 0);
       }
       p.computed[b * p.frames + t] = columns;
-      cells += columns.count;
     }
     bad_frame = block_reduce<kCheckThreads>(bad_frame, smaller);
-    cells = block_reduce<kCheckThreads>(cells, [](int x, int y) { return x + y; });
     if (!fault.kind && bad_frame < frames) fault = range_fault(p, b, bad_frame);
+  } else if (p.has_joiner()) {
+    for (int t = i; t < frames; t += kCheckThreads) p.computed[b * p.frames + t] = {0, 0};
   }
 
   if (i > 0) return;
@@ -115,8 +115,10 @@ DEVICE void check(const Problem &p, const CheckArgs &a) {
   if (placed && !fault.kind) {
     x.frames = frames;
     x.labels = labels;
-    if (p.has_joiner()) x.pending = cells;
   }
+  x.untrained = a.untrained;
+  x.stage = p.has_joiner() ? kRefining : kComplete;
+  if (b == 0) p.header->replay_key = a.replays ? ++*a.replays * 0x9e3779b97f4a7c15 : 0;
   if (a.faults) a.faults[b] = fault;
 }
 
@@ -129,7 +131,7 @@ DEVICE void finish(const Problem &p, const FinishArgs &a) {
   double sum = 0, labels = 0;
   for (int b = thread_index(); b < p.batch; b += kUtteranceThreads) {
     Utterance &x = p.utterances[b];
-    double total = x.frames == 0 || x.bad_row ? not_a_number() : p.beta[x.first];
+    double total = x.frames == 0 || x.bad_row ? not_a_number() : lattice_total(p, x);
     if (total < -kMaxCost) total = -infinity();
     x.total = total;
 
@@ -144,7 +146,8 @@ DEVICE void finish(const Problem &p, const FinishArgs &a) {
   if (p.reduction != kNone) sum = block_reduce<kUtteranceThreads>(sum, add);
   if (p.reduction == kMeanVolume) divisor = max(block_reduce<kUtteranceThreads>(labels, add), 1.0);
   if (thread_index() > 0) return;
-  *p.header = {a.costs ? p.fingerprint : 0, divisor};
+  p.header->fingerprint = a.costs ? p.fingerprint : 0;
+  p.header->divisor = divisor;
   if (a.costs && p.reduction != kNone) store_cost(p, a.costs, 0, sum / divisor);
 }
 

@@ -63,7 +63,16 @@ def state_bytes(form: Form, inputs: Sequence[Tensor], indices: Indices, o: Optio
     ranges = indices[RANGES]
     rows = 0 if form.is_scores else columns if ranges is None else ranges.shape[-1]
     frame = columns * cell + rows * row + (8 if form.is_joiner or ranges is not None else 0)
-    return 64 + batch * (32 + 4 * columns + frames * frame)
+    lattice = frames * frame
+    reach = max([1, *o.durations, *o.big_blank_durations])
+    if form.is_joiner and ranges is None and o.skip_threshold != 0 and reach <= 16:
+        # A long lattice is kept in sections. A branch on the shapes would tie a compiled graph to one side.
+        shared = 2 if o.rnnt_type == "constrained" else 1
+        cuts = frames // (256 - reach) * reach * columns + columns // (256 - shared) * shared * frames
+        in_sections = 16 * cuts + frames * (2 * row * torch.sym_min(columns, 1024) + 8)
+        is_long = torch.sym_min(frames * columns // 2**24, 1)
+        lattice = is_long * in_sections + (1 - is_long) * lattice
+    return 64 + batch * (32 + 4 * columns + lattice)
 
 
 def _new_workspace(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:

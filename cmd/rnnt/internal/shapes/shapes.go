@@ -1,5 +1,4 @@
-// Package shapes reads a CSV file of frames and labels. bench/shapes.py does the same in Python, and
-// testdata/cases.json holds the two together.
+// Package shapes reads a CSV file of frames and labels.
 package shapes
 
 import (

@@ -1,8 +1,9 @@
-// The factors of a joiner's GEMMs: padded copies of its inputs, and a tile's hidden units.
+// The factors of a joiner's GEMMs: padded copies of its inputs, and a tile's hidden activations.
 #pragma once
 #include "activations.cuh"
 #include "elements.cuh"
 #include "hopper.cuh"
+#include "rows.cuh"
 
 namespace rnnt {
 
@@ -13,10 +14,10 @@ DEVICE Vec load_row(const Joiner &j, const void *matrix, int row, int h) {
       reinterpret_cast<const Vec *>(static_cast<const typename E::Bits *>(matrix) + i64(row) * j.hidden_pitch + h));
 }
 
-constexpr int kRowLanes = 16;  // neighbouring threads that share a row of hidden units
+constexpr int kRowLanes = 16;  // neighbouring threads that share a row of hidden activations
 
 // For fused.cuh the weight is cut into wide panels of tokens, and what is left into narrow ones.
-// A panel is its slices, one after the other, as shared memory is to hold them.
+// A panel is its K-blocks, one after the other, as shared memory is to hold them.
 constexpr int kWidePanel = 256, kNarrowPanel = 64;
 
 // The byte at which entry h of token v lies there. Each 32 tokens are shuffled, so
@@ -24,7 +25,8 @@ constexpr int kWidePanel = 256, kNarrowPanel = 64;
 DEVICE i64 place_in_panels(const Joiner &j, int v, int h) {
   const int width = v < j.vocab_pitch / kWidePanel * kWidePanel ? kWidePanel : kNarrowPanel, first = v & -width;
   const int row = ((v - first) & ~30) | (v & 6) << 2 | (v & 24) >> 2;
-  return 2 * (i64(first) * j.hidden_pitch + h / kSlice * kSlice * width) + place_in_slice(row, h % kSlice / 8);
+  return 2 * (i64(first) * j.hidden_pitch + h / kKBlockDepth * kKBlockDepth * width) +
+         place_in_k_block(row, h % kKBlockDepth / 8);
 }
 
 struct PadRowsArgs {
@@ -32,7 +34,7 @@ struct PadRowsArgs {
   void *out;
   void *out_bias, *out_panels;  // only for the weight, and the second may be null
   int rows, padded_rows;
-  // Whether an entry that is not finite makes every utterance unbounded. In the
+  // Whether an entry that is not finite rules out bounds for every utterance. In the
   // weight it can put NaN in the rows of some cells only, which bounds would hide.
   int check;
   int unused;
@@ -75,38 +77,37 @@ DEVICE void pad_rows(const Problem &p, const PadRowsArgs &a) {
   if (lane == 0) static_cast<Bits *>(a.out_bias)[r] = E::narrow(bias);
   if (!a.check || (zero == 0 && bias < W(infinity()))) return;
 #pragma unroll 1
-  for (int b = 0; b < p.batch; b++) p.utterances[b].unbounded = 1;
+  for (int b = 0; b < p.batch; b++) p.utterances[b].not_finite = 1;
 }
 
-// The hidden units h to h + N of a cell, or their derivative, from its rows of the encoder and the predictor.
+// A vector of a cell's hidden activations, or their derivative, from those of the encoder and the predictor.
 template <class E, Output Wanted, class W = typename E::Wide>
-DEVICE void cell_units(const Joiner &j, int cell, int h, const Vec &one_input, const Vec &other_input, W (&y)[E::N]) {
+DEVICE void activate_cell(const Joiner &j, const Vec &one_input, const Vec &other_input, W (&y)[E::N]) {
 #pragma unroll
   for (int e = 0; e < E::N; e++) y[e] = E::get(one_input, e) + E::get(other_input, e);
   activate<Wanted>(j, y);
-  if (!j.has_dropout) return;
-  const u32 row = dropout_row(j, cell);
-  drop<1, E::N>(j, &row, h, y);
 }
 
-struct HiddenUnitsArgs {
+struct HiddenActivationsArgs {
   const int *cells;
-  void *units;
+  void *activations;
+  ListEnd list_end;
   int rows, padded_rows;  // those in between get zeros
 };
 
 // kRowLanes threads for each row of a tile. Blocks go from the last row
 // to the first, so that the GEMM starts on rows that are still in the cache.
 template <class E>
-DEVICE void hidden_units(const Problem &p, const HiddenUnitsArgs &a) {
+DEVICE void hidden_activations(const Problem &p, const HiddenActivationsArgs &a) {
   using W = typename E::Wide;
   constexpr int kStep = kRowLanes * E::N, kBatch = 5;
   const Joiner &j = p.joiner;
   const int r = a.padded_rows - (block_index() + 1) * (kThreads / kRowLanes) + thread_index() / kRowLanes;
   const int start = thread_index() % kRowLanes * E::N;
-  const u32 cell = a.cells[min(r, a.rows - 1)], frame = cell / p.columns;
-  const u32 column = frame / p.frames * p.columns + cell % p.columns;
-  auto *out = static_cast<typename E::Bits *>(a.units) + i64(r) * j.hidden_pitch;
+  const int rows = a.list_end.limit(a.rows);
+  const ListedCell cell = ListedCell::read(p, a.cells, min(r, rows - 1));
+  const u32 frame = cell.frame, column = cell.column(p), dropout_row = DropoutRows(p)(cell.index(p));
+  auto *out = static_cast<typename E::Bits *>(a.activations) + i64(r) * j.hidden_pitch;
 
 #pragma unroll 1
   for (int first = start; first < j.hidden_pitch; first += kBatch * kStep) {
@@ -122,8 +123,9 @@ DEVICE void hidden_units(const Problem &p, const HiddenUnitsArgs &a) {
       const int h = first + k * kStep;
       if (h >= j.hidden_pitch) continue;
       W y[E::N];
-      cell_units<E, E::N == F32::N ? kPreciseValue : kValue>(j, cell, h, encoder[k], predictor[k], y);
-      *reinterpret_cast<Vec *>(out + h) = r < a.rows ? pack<E>(y) : Vec{};
+      activate_cell<E, E::N == F32::N ? kPreciseValue : kValue>(j, encoder[k], predictor[k], y);
+      drop<1, E::N>(j, &dropout_row, h, y);
+      *reinterpret_cast<Vec *>(out + h) = r < rows ? pack<E>(y) : Vec{};
     }
   }
 }
