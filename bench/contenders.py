@@ -109,7 +109,8 @@ def fused(b: Batch, **options: Any) -> Callable[[], Any]:
 def aligned(b: Batch) -> Forward:
     """Its result is minus the best path's score."""
     w = b.workload
-    align: Callable[..., Any] = partial(gornnt.joint_align, *b.inputs, *b.indices, blank=w.blank)
+    joint_align: Callable[..., Any] = gornnt.joint_align
+    align = partial(joint_align, *b.inputs, *b.indices, blank=w.blank)
     return lambda: -align(activation=w.activation, durations=w.durations or None).scores.mean()
 
 

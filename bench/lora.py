@@ -25,7 +25,7 @@ def add_lora(model: torch.nn.Module, layers: list[str], dropout: float) -> None:
 
 def loss_alone(path: Path, device: torch.device, size: int | None) -> None:
     """On the benchmarks' parakeet workload, with TDT in bfloat16."""
-    workload = next(w for w in trained_workloads(path, [torch.bfloat16]) if w.durations).cut(size)
+    workload = next(w for w in trained_workloads([path], [torch.bfloat16]) if w.durations).cut(size)
     batch = workload.batch(device)
     encoder_out, predictor_out, weight, bias = batch.inputs
 

@@ -197,7 +197,7 @@ class _Capture:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.tensors: dict[str, Tensor] = {}
-        metadata = {}
+        metadata: dict[str, str] = {}
         try:
             for path in paths:
                 self.tensors |= safetensors.torch.load_file(path)

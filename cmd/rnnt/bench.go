@@ -218,7 +218,7 @@ func (f *benchFlags) cases(cmd *cobra.Command, device *rnnt.Device) (cases []ben
 		c := bench.Case{Lengths: w.Draw(cmp.Or(f.batch, w.Batch)), Vocab: cmp.Or(f.vocab, w.Vocab), DType: f.dtype, Options: f.options}
 		if name == workload.Corpus && f.shapes != "" {
 			rows, err := readShapes(cmd, f.shapes)
-			if err == nil && len(rows) < f.batch {
+			if err == nil && len(rows) < f.batch && !f.onlyLengths {
 				err = fmt.Errorf("--batch is %d, but the file has %s", f.batch, count(len(rows), "row"))
 			}
 			if err != nil {

@@ -70,8 +70,7 @@ def test_the_readmes_commands():
 def test_benchmarks(tmp_path, page, start, smaller, rows):
     (tmp_path / "bench").symlink_to(ROOT / "bench")
     (tmp_path / "shapes.csv").write_text("frames,labels\n20,5\n12,3\n")
-    if start == "rnnt":
-        shell(f"go build -o '{tmp_path}' ./cmd/rnnt", ROOT)
+    shell(f"go build -o '{tmp_path}' ./cmd/rnnt", ROOT)
     output = shell(f'PATH="$PWD:$PATH" {command(f"docs/reference/{page}.md", start)} {smaller}', tmp_path)
     assert [row for row in rows if row not in output] == []
 

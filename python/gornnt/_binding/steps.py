@@ -3,7 +3,7 @@
 The `empty_*` functions also serve the operators' fake forms.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -67,10 +67,11 @@ def state_bytes(form: Form, inputs: Sequence[Tensor], indices: Indices, o: Optio
     reach = max([1, *o.durations, *o.big_blank_durations])
     if form.is_joiner and ranges is None and o.skip_threshold != 0 and reach <= 16:
         # A long lattice is kept in sections. A branch on the shapes would tie a compiled graph to one side.
+        smaller: Callable[[int, int], int] = torch.sym_min
         shared = 2 if o.rnnt_type == "constrained" else 1
         cuts = frames // (256 - reach) * reach * columns + columns // (256 - shared) * shared * frames
-        in_sections = 16 * cuts + frames * (2 * row * torch.sym_min(columns, 1024) + 8)
-        is_long = torch.sym_min(frames * columns // 2**24, 1)
+        in_sections = 16 * cuts + frames * (2 * row * smaller(columns, 1024) + 8)
+        is_long = smaller(frames * columns // 2**24, 1)
         lattice = is_long * in_sections + (1 - is_long) * lattice
     return 64 + batch * (32 + 4 * columns + lattice)
 
