@@ -128,6 +128,7 @@ func TestOutOfMemory(t *testing.T) {
 		must(t, r.forward())
 		small := *r.Joiner
 		r.Joiner.Encoder, r.Joiner.Predictor = r.floats(2, 30000, 4), r.floats(2, 30000, 4)
+		r.Joiner.SkipThreshold = new(0.0) // so that the whole lattice is stored
 		if n := during(lib, func() { wantError(t, r.forward(), rnnt.ErrOutOfMemory) }, "LAUNCHES0"); n != 0 {
 			t.Errorf("%d kernels ran with no workspace", n)
 		}
