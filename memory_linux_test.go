@@ -38,6 +38,7 @@ func TestALimitOnMemoryIsAnError(t *testing.T) {
 		Joiner:  &rnnt.Joiner{Encoder: alloc(t, rnnt.F32, 1, side, 1), Predictor: alloc(t, rnnt.F32, 1, side, 1), Weight: alloc(t, rnnt.F32, 2, 1)},
 		Targets: rnnt.Host([]int32{1}, 1, 1), LogitLengths: rnnt.Host([]int32{1}), TargetLengths: rnnt.Host([]int32{1}),
 	}
+	huge.Joiner.SkipThreshold = new(0.0) // so that the whole lattice is stored
 	var w rnnt.Workspace
 	wantError(t, rnnt.Forward(t.Context(), &w, huge, rnnt.Options{}, alloc(t, rnnt.F32, 1)), rnnt.ErrOutOfMemory, "the CPU is out of memory")
 	must(t, newSample(1, 2, 3, 2).forward(t, &w))
