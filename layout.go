@@ -60,7 +60,7 @@ func (c *call) chooseSections(j *Joiner, o *Options) {
 	if o.Topology == Constrained {
 		s.OverlapColumns = 2
 	}
-	if s.OverlapFrames <= min(backend.MaxSectionedReach, s.Size/2) && c.Layout == backend.Padded && c.Joiner.RefineAbove > 0 {
+	if s.OverlapFrames <= min(backend.MaxSectionedReach, s.Size/2) && c.Joiner.RefineAbove > 0 {
 		c.Sectioning = s
 	}
 }
@@ -91,6 +91,9 @@ func (c *call) ranges(b *Batch) {
 		c.limit("the lattice's shape", "(B, T, U+1)", c.Batch, c.Frames, c.Columns)
 	} else {
 		c.RangeWidth, c.Joiner.RefineAbove = b.Ranges.dims[2], 0
+		if c.Sectioned() {
+			c.Sectioning.Band = c.RangeWidth
+		}
 	}
 	c.Ranges = c.ints("ranges", b.Ranges, "(B, T, S)", c.Batch, c.Frames, c.RangeWidth)
 	c.limit("the ranges' shape", "(B, T, S)", c.Batch, c.Frames, c.RangeWidth)

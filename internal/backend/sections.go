@@ -20,7 +20,7 @@ const (
 	MinSectionedCells = 1 << 24
 	// SectionSize is the frames and the columns of a section.
 	SectionSize = 256
-	// MaxBand is the most cells of a frame that can have their rows computed.
+	// MaxBand is the most cells that can have their rows computed, in an average frame of the padded lattice.
 	MaxBand = 1024
 	// MaxSectionedReach is the most frames that an arc may advance. With longer arcs the whole lattice is stored.
 	MaxSectionedReach = 16
@@ -31,7 +31,9 @@ const (
 // Sectioning says how lattices are cut. The zero value stands for lattices that are stored whole.
 type Sectioning struct {
 	Size int // a power of two
-	Band int // State has room for this many computed cells a frame; column u is at place u mod Band
+	// State has room for this many computed cells a frame. Each frame has a run of those places, in which column u is at u modulo
+	// the run's length. If a frame outgrows its run, the utterance's room is shared out anew, and its rows are computed again.
+	Band int
 	// The overlaps. A constrained label also pays for the next column's blank, so that lattice needs two columns.
 	OverlapFrames, OverlapColumns int
 }

@@ -19,6 +19,7 @@ type StateLayout struct {
 	Alpha, Beta        int // a plane of float64 each
 	Normalizers        int // two of the wide type for each of RowCount rows: its maximum and sum
 	Computed           int // with a Joiner or Ranges, two int32 a frame: the columns whose whole rows Forward computed
+	Places             int // in sections, two int32 a frame: its run of rows in Normalizers
 	Labels             int // (Batch, Columns) of int32
 
 	// Bytes is the size of State. python/gornnt repeats it as a formula, which torch.compile needs.
@@ -35,7 +36,7 @@ func (p *Problem) StateLayout() (l StateLayout) {
 	if p.Sectioned() {
 		_, cuts := p.CutCells()
 		l.Alpha, l.Beta = take(8*p.Batch*cuts), take(8*p.Batch*cuts)
-		l.Normalizers = take(4 * p.DType.Wide().Size() * p.RowCount())
+		l.Normalizers, l.Places = take(4*p.DType.Wide().Size()*p.RowCount()), take(8*p.Batch*p.Frames)
 	} else {
 		l.Scores, l.Alpha, l.Beta = take(8*p.Planes*p.Cells()), take(8*p.Cells()), take(8*p.Cells())
 		l.Normalizers = take(2 * p.DType.Wide().Size() * p.RowCount())

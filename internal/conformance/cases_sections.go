@@ -51,6 +51,14 @@ func sectionCases() (cases []Case) {
 		quick(modelCase("sections/tiny/alignment", func() []model {
 			return []model{tiny(rnnt.F32, regular), tiny(rnnt.F32, rnnt.Options{Durations: []int{0, 1}})}
 		}, (*problem).checkAlign))[0],
+		quick(modelCase("sections/tiny/a crowded frame", func() []model {
+			return []model{cut(rnnt.F32, shape{[]int{7}, []int{4}, modelVocab, 0}, regular, rnnt.Joiner{}, certain).withBurst(3).inSections(4, 4).withPlanes()}
+		}, (*problem).checkLoss))[0],
+		quick(modelCase("sections/tiny/ranges", func() []model {
+			m := tiny(rnnt.F32, regular)
+			m.withRanges(3)
+			return []model{m}
+		}, (*problem).checkLoss))[0],
 		quick(modelCase("sections/tiny/too narrow", func() []model { return []model{tiny(rnnt.F32, regular).inSections(4, 1)} }, func(p *problem, d *rnnt.Device) error {
 			_, err := p.run(d, 0)
 			return refused(err, "spread over more than")
@@ -67,6 +75,39 @@ func sectionCases() (cases []Case) {
 			decoy := cut(rnnt.F32, shape{[]int{26}, []int{8}, modelVocab, 0}, regular, rnnt.Joiner{}, certain).withTwoAlignments().withIntruder(3)
 			decoy.setDue(0, 0, 3)
 			return []model{cut(rnnt.F32, speech, regular, rnnt.Joiner{}, certain).withTwoAlignments().inSections(4, 64), decoy.inSections(4, 64)}
+		}),
+		proven("sections/several sets of planes", func() []model {
+			// The second utterance of each settles while the first still gets planes.
+			return []model{
+				cut(rnnt.F32, ragged, regular, rnnt.Joiner{}, unsure).withWrongLabels(3).withPlanes(),
+				cut(rnnt.BF16, speech, tdt, rnnt.Joiner{Dropout: 0.1}, 8).withIntruder(6, 7).withPlanes(),
+				cut(rnnt.F64, speech, multiBlank, rnnt.Joiner{}, 8).withIntruder(9).withPlanes(),
+			}
+		}),
+		proven("sections/a passage that nobody said", func() (models []model) {
+			for _, o := range []rnnt.Options{regular, {Durations: []int{0, 1}}} { // one frame has twice the labels that an average one has room for
+				models = append(models, cut(rnnt.F32, shape{[]int{30, 9}, []int{20, 2}, modelVocab, 0}, o, rnnt.Joiner{}, 16).withBurst(12).inSections(8, 10))
+			}
+			return models
+		}),
+		everything("joiner/ranges/sections", func() (problems []*problem) {
+			ranged := func(dtype rnnt.DType, o rnnt.Options, apply func(*problem) *problem) *problem {
+				p := apply(generate(73, dtype, roomy(7), o).withJoiner(10, rnnt.Joiner{Dropout: 0.1}))
+				p.reports, p.sectionSize, p.band = true, 8, 1
+				return p
+			}
+			for i, apply := range unusualRanges {
+				problems = append(problems, ranged(rnnt.F32, []rnnt.Options{regular, {Topology: rnnt.Constrained}, multiBlank}[i%3], apply))
+			}
+			narrow := func(p *problem) *problem { return p.withRanges(3) }
+			for i, dtype := range floatTypes {
+				m := cut(dtype, long, []rnnt.Options{{Topology: rnnt.Constrained}, tdt, regular, {HAT: true}}[i], rnnt.Joiner{}, unsure)
+				problems = append(problems, m.withRanges(5))
+			}
+			return append(problems,
+				ranged(rnnt.F32, regular, narrow).with(func(p *problem) { p.joiner.encoder[13] = nan }),
+				ranged(rnnt.F32, regular, narrow).with(func(p *problem) { p.joiner.bias[p.targets[0]] = -inf }),
+			)
 		}),
 		proven("sections/exact sweeps", func() (models []model) {
 			for i, dtype := range floatTypes {
@@ -95,7 +136,7 @@ func sectionCases() (cases []Case) {
 			return []model{cut(rnnt.F32, long, regular, rnnt.Joiner{}, 0).inSections(8, 5)}
 		}, func(p *problem, d *rnnt.Device) error {
 			_, err := p.run(d, 0)
-			return refused(err, "spread over more than 5 labels at one frame")
+			return refused(err, "spread over more than 5 labels at an average frame")
 		}),
 		Case{Name: "joiner/bounds/sections/of the real size", Heavy: true, Run: checkRealSections},
 	)

@@ -149,6 +149,17 @@ func (m model) withTwoAlignments() model {
 	return m
 }
 
+// withBurst has all of the first utterance's labels come at one frame.
+func (m model) withBurst(frame int) model {
+	for u := range m.labels[0] {
+		m.setDue(0, u, float64(frame)-0.5)
+	}
+	for t := frame + 1; t < m.frames[0]; t++ { // after which the blank leads again
+		m.setClock(0, t, 0)
+	}
+	return m
+}
+
 // spreadOver moves the hidden units evenly apart among that many, of which the rest count for nothing. It is the last edit.
 func (m model) spreadOver(hidden int) model {
 	j := m.joiner

@@ -76,16 +76,17 @@ func (j *joiner[T]) bound(w *worker, l *lattice, r run, row int) {
 	encoder := j.view(j.inputs.row(row, j.Hidden), j.Encoder, l.frame(r.t)*j.Hidden)
 	format := rowFormat{tokens: 3 + j.BigBlanks, blank: 2 + j.BigBlanks}
 	width, computed := format.tokens+j.Durations, l.computedIn(r.t).shifted(-r.u).within(span{0, int32(r.n)})
-	// The factors of a cell's dot products are the rows that all cells share, then its two planes, then its label's weights.
+	// The factors of a cell's dot products are the rows that all cells share, then its frame's and its column's plane of each set, then its label's weights.
 	// They and the products are in the worker, where they do not escape to the heap.
 	factors, products := (*[maxFactors]*T)(unsafe.Pointer(&w.factors)), (*[maxFactors]T)(unsafe.Pointer(&w.products))
-	shared := width - 2
-	labelAt := shared
+	shared, sets := width-2, int(l.planeSets)
+	labelAt := shared + 2*sets
 	for k := range shared {
 		factors[k] = j.shared.at(k, 0)
 	}
-	if l.hasPlanes {
-		factors[shared], labelAt = j.planes.at(j.framePlane(l, r.t), 0), shared+2
+	framePlane := j.framePlane(l, r.t)
+	for set := range sets {
+		factors[shared+2*set] = j.planes.at(j.planeSet(set)+framePlane, 0)
 	}
 	for i := range r.n {
 		j.activate(hidden, encoder, l, r, i)
@@ -93,8 +94,9 @@ func (j *joiner[T]) bound(w *worker, l *lattice, r run, row int) {
 		if hasLabel {
 			label = int(l.labels[r.u+i])
 		}
-		if l.hasPlanes {
-			factors[shared+1] = j.planes.at(j.columnPlane(l, r.u+i), 0)
+		columnPlane := j.columnPlane(l, r.u+i)
+		for set := range sets {
+			factors[shared+2*set+1] = j.planes.at(j.planeSet(set)+columnPlane, 0)
 		}
 		labelWeights := &j.view(weights, j.Weight, label*j.Hidden)[0]
 		for k := labelAt; k <= labelAt || k%simd.DotRows != 0; k++ {
@@ -110,9 +112,13 @@ func (j *joiner[T]) bound(w *worker, l *lattice, r run, row int) {
 		}
 		if computed.has(i) {
 			short[1] = float64(j.summary(l, r.t, r.u+i).others)
-		} else if l.hasPlanes {
-			ofFrame, ofColumn := products[shared]+j.offsets[j.framePlane(l, r.t)], products[shared+1]+j.offsets[j.columnPlane(l, r.u+i)]
-			short[1] = boundOthers(float64(ofFrame), float64(ofColumn), short[0])
+		} else if sets > 0 {
+			ofFrame, ofColumn := negInf, negInf
+			for set := range sets {
+				ofFrame = max(ofFrame, float64(products[shared+2*set]+j.offsets[j.planeSet(set)+framePlane]))
+				ofColumn = max(ofColumn, float64(products[shared+2*set+1]+j.offsets[j.planeSet(set)+columnPlane]))
+			}
+			short[1] = boundOthers(ofFrame, ofColumn, short[0])
 		}
 		for k := range shared {
 			short[2+k] = float64(products[k] + j.bias[j.sharedEntry(k)])

@@ -113,7 +113,7 @@ func (Backend) Posteriors(ctx context.Context, p *backend.Problem, blank, label 
 // solve starts a new State, and runs the first two passes.
 func (j *job) solve() {
 	j.resetState()
-	if j.Layout == backend.Ranged {
+	if j.Layout == backend.Ranged && !j.Sectioned() {
 		j.removeArcs()
 	}
 	switch {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/cpu/simd"
+	"github.com/gornnt/rnnt/internal/refine"
 )
 
 // A job is one call. After its first error every parallel step does nothing.
@@ -119,8 +120,8 @@ type columns struct {
 	chunks    [2][chunkLength]float64
 }
 
-// maxFactors is the most dot products in a cell's bound, as whole calls of the kernel: the durations, the blank, the label and two planes.
-const maxFactors = (backend.MaxDurations + 4 + simd.DotRows - 1) / simd.DotRows * simd.DotRows
+// maxFactors is the most dot products in a cell's bound, as whole calls of the kernel: the durations, the blank, the label and the planes.
+const maxFactors = (backend.MaxDurations + 2 + 2*refine.MaxPlaneSets + simd.DotRows - 1) / simd.DotRows * simd.DotRows
 
 var idleWorkers = sync.Pool{New: func() any { return new(worker) }}
 

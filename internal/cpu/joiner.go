@@ -40,7 +40,7 @@ type joiner[T simd.Float] struct {
 	bias               []T
 	shared             matrix[T] // the rows of Weight that every cell's arcs use: see sharedEntry
 
-	// The tangent planes of an utterance are each frame's, and then each column's.
+	// A set of an utterance's tangent planes has each frame's, and then each column's. The first sets of all utterances come first.
 	anchors []cell
 	planes  matrix[T]
 	offsets []T
@@ -99,12 +99,13 @@ func newJoiner[T simd.Float](p *backend.Problem, start unsafe.Pointer) (*joiner[
 	rows = max(min(rows, roundUp(p.RowCount(), simd.PanelRows)), simd.PanelRows)
 	j.hidden, j.logits, j.inputs = newMatrix(rows, hStride), newMatrix(rows, vStride), newMatrix(rows, hStride)
 	j.tile, j.shared = takeCells(rows), newMatrix(p.Planes, h)
-	if lines := p.Frames + p.Columns; refine.Applies(p) {
+	if lines := p.Frames + p.Columns; refine.Applies(p) || p.Sectioned() {
 		if p.Sectioned() {
 			lines *= p.Batch
 			j.sectionMemory = take(loadedSections * sectionBytes(p) / size)
 		}
-		j.anchors, j.planes, j.offsets = takeCells(lines), newMatrix(lines, h), take(lines)
+		sets := refine.PlaneSets(p)
+		j.anchors, j.planes, j.offsets = takeCells(lines), newMatrix(sets*lines, h), take(sets*lines)
 	}
 	return j, used + line
 }

@@ -61,7 +61,7 @@ func (j *joiner[T]) backward(out backend.Gradients) {
 		})
 	}
 	if j.Sectioned() {
-		clear(j.planes.data)
+		clear(j.planes.data[:j.planeSet(1)*j.planes.stride])
 		j.newSections().EachComputed(func(bool) { j.inSections(addCells) })
 		j.storeInputGradients()
 	} else {

@@ -26,6 +26,10 @@ const (
 
 // solve runs the first two passes.
 func (j *joiner[T]) solve() {
+	if j.Sectioned() && j.Layout == backend.Ranged {
+		j.solveRanges()
+		return
+	}
 	if refine.Applies(j.Problem) {
 		policy := refine.Policy{Problem: j.Problem, Hardware: hardware, Testing: backend.TestingOf(j.ctx), Viterbi: j.viterbi}
 		var steps refine.Steps = &refinement[T]{joiner: j, surveys: make([]refine.Survey, j.Batch)}

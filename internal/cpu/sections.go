@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"math"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/gornnt/rnnt/internal/backend"
@@ -25,12 +26,33 @@ type rowSummary[T simd.Float] struct {
 // summary returns the place of cell (t, u) of a lattice or a section.
 func (j *joiner[T]) summary(l *lattice, t, u int) *rowSummary[T] {
 	all := unsafe.Slice((*rowSummary[T])(j.inState(j.layout.Normalizers)), j.RowCount())
-	return &all[l.frame(t)*j.Sectioning.Band+(l.firstU+u)%j.Sectioning.Band]
+	places := j.places()[l.frame(t)]
+	return &all[int(places.from)+(l.firstU+u)%places.len()]
+}
+
+// places returns each frame's run of summaries.
+func (j *job) places() []span {
+	return unsafe.Slice((*span)(j.inState(j.layout.Places)), j.Batch*j.Frames)
+}
+
+// sharePlaces gives each frame of an utterance room for the columns that it needs, and an equal share of what is left.
+func (j *job) sharePlaces(l *lattice, needed []span) {
+	spare := j.Frames * j.Sectioning.Band
+	for _, s := range needed {
+		spare -= s.len()
+	}
+	next := int32(l.frame(0) * j.Sectioning.Band)
+	for t, s := range needed {
+		end := next + int32(s.len()+spare/len(needed))
+		j.places()[l.frame(t)], next = span{next, end}, end
+	}
 }
 
 // summarize is the first pass for a lattice in sections. The scores are made from its result whenever the section is loaded.
 func (j *joiner[T]) summarize(w *worker, l *lattice, r run, z simd.Rows) {
-	w.tokenStats(z, r.n, w.wholeRows(l, r)) // the checks of the inputs have ruled out NaN and +Inf
+	if !w.tokenStats(z, r.n, w.wholeRows(l, r)) {
+		atomic.StoreInt32(&l.status, poisoned)
+	}
 	others := w.occupancy[:r.n]
 	copy(others, w.sum[:r.n])
 	subtract := func(logits []float64) {
@@ -120,7 +142,7 @@ func (j *job) eachInCuts(l *lattice, x backend.Section, after bool, visit func(c
 // sectionSteps implements [refine.SectionSteps].
 type sectionSteps[T simd.Float] struct {
 	*joiner[T]
-	wanted  []span // for each frame of the padded batch
+	wanted  []span // for each frame of the padded batch; after SumSurveys, with its computed columns
 	surveys []refine.Survey
 	best    []float64 // for each anchor, its alpha + beta
 }
@@ -196,37 +218,28 @@ func (j *job) inSections(do func()) {
 	j.viewsSections = false
 }
 
-func (j *sectionSteps[T]) Weigh() []refine.Weight {
+func (j *sectionSteps[T]) Weigh(sections []backend.Section) []refine.Weight {
 	if j.stopped() {
 		return nil
 	}
-	rows, columns := j.SectionGrid()
-	weights := make([]refine.Weight, j.Batch*rows*columns)
-	for b := range j.Batch {
-		whole := j.lattice(b)
-		own := weights[b*rows*columns:]
-		for row := 0; whole.frames > 0 && row < j.Sectioning.FrameAxis(whole.frames).Count(); row++ {
-			for column := range j.Sectioning.ColumnAxis(whole.width).Count() {
-				own[row*columns+column] = j.weigh(backend.Section{Utterance: int32(b), Row: int32(row), Column: int32(column)})
+	j.loaded = sections
+	weights := make([]refine.Weight, len(sections))
+	for i, x := range sections {
+		l := j.section(i)
+		weight := refine.Weight{Section: x, Log: negInf, Frames: l.frameCount, Columns: l.labelCount + 1}
+		alpha, beta := j.cuts(l.index, forwards), j.cuts(l.index, backwards)
+		j.eachInCuts(&l, x, x.Directions == backend.Beta, func(_, inCuts, _, _ int) { weight.Log = max(weight.Log, alpha[inCuts]+beta[inCuts]) })
+		if l.computedCells() > 0 {
+			weight.HasComputed = 1
+		}
+		if x.Row+x.Column == 0 {
+			if weight.Log = l.total; l.stage == unscored || l.status == poisoned {
+				weight.Log = math.NaN()
 			}
 		}
-		if own[0].Log = whole.total; whole.stage == unscored || whole.status == poisoned {
-			own[0].Log = math.NaN()
-		}
+		weights[i] = weight
 	}
 	return weights
-}
-
-func (j *sectionSteps[T]) weigh(x backend.Section) refine.Weight {
-	j.loaded = []backend.Section{x}
-	l := j.section(0)
-	weight := refine.Weight{Log: negInf, Frames: l.frameCount, Columns: l.labelCount + 1}
-	alpha, beta := j.cuts(l.index, forwards), j.cuts(l.index, backwards)
-	j.eachInCuts(&l, x, false, func(_, inCuts, _, _ int) { weight.Log = max(weight.Log, alpha[inCuts]+beta[inCuts]) })
-	if l.computedCells() > 0 {
-		weight.HasComputed = 1
-	}
-	return weight
 }
 
 // eachLoaded visits the loaded sections in turn, since those of one utterance share its record.
@@ -265,11 +278,18 @@ func (j *sectionSteps[T]) SumSurveys(leftOut []float32) []refine.Survey {
 		if l.leftOutShare += leftOut[l.index]; l.status == sound && (l.stage == unscored || l.posteriorStatus() != sound) {
 			s.Need = refine.EveryRow
 		}
+		cells := 0
 		for t, old := range l.computed {
-			wanted := old.hull(j.wanted[l.frame(t)]).len()
-			if s.Wanted += int32(min(wanted, j.Sectioning.Band) - old.len()); wanted > j.Sectioning.Band && s.Need == refine.SomeRows {
-				s.Need = refine.MoreThanFits
-			}
+			wanted := &j.wanted[l.frame(t)]
+			*wanted = wanted.hull(old)
+			cells += wanted.len()
+		}
+		room := j.Frames * j.Sectioning.Band
+		if s.Wanted = int32(min(cells, room)); !j.outgrowsPlaces(l) {
+			s.Wanted -= s.Computed
+		}
+		if cells > room && s.Need == refine.SomeRows {
+			s.Need = refine.MoreThanFits
 		}
 	})
 	if j.stopped() {
@@ -278,25 +298,51 @@ func (j *sectionSteps[T]) SumSurveys(leftOut []float32) []refine.Survey {
 	return j.surveys
 }
 
+// outgrowsPlaces reports whether a frame wants more columns than it has room for.
+func (j *sectionSteps[T]) outgrowsPlaces(l *lattice) bool {
+	for t := range l.frames {
+		if j.wanted[l.frame(t)].len() > j.places()[l.frame(t)].len() {
+			return true
+		}
+	}
+	return false
+}
+
 func (j *sectionSteps[T]) ComputeRows(actions []refine.Action, _ []refine.Survey) {
-	j.eachTile(func(l *lattice, t int, add func(span)) {
-		old := l.computed[t]
-		switch actions[l.index] {
-		case refine.Widen:
-			l.computed[t] = old.hull(j.wanted[l.frame(t)])
-		case refine.ComputeAll:
+	j.eachLattice(func(_ *worker, l *lattice) {
+		switch action := actions[l.index]; {
+		case action == refine.Widen && j.outgrowsPlaces(l):
+			j.sharePlaces(l, j.wanted[l.frame(0):][:l.frames])
+			clear(l.computed)
+		case action == refine.ComputeAll:
 			l.status = poisoned
-		case refine.Settle:
+		case action == refine.Settle:
 			l.stage = settled
-		case refine.Tighten, refine.SweepExactly:
 		}
-		for _, s := range l.computed[t].without(old) {
-			add(s)
+	})
+	j.summarizeRows(func(l *lattice, t int, add func(span)) {
+		if old := l.computed[t]; actions[l.index] == refine.Widen {
+			l.computed[t] = j.wanted[l.frame(t)]
+			for _, s := range l.computed[t].without(old) {
+				add(s)
+			}
 		}
-	}, func(w *worker, block []cell, row int) {
+	})
+}
+
+// summarizeRows computes the whole rows of the cells that list adds, and keeps their summaries.
+func (j *joiner[T]) summarizeRows(list func(l *lattice, t int, add func(span))) {
+	j.eachTile(list, func(w *worker, block []cell, row int) {
 		z := j.project(w, block, j.privateRows(w, row))
 		w.runs(block, func(l *lattice, r run, i int) { j.summarize(w, l, r, z.From(i, 0)) })
 	}, func() {})
+}
+
+// solveRanges runs the first two passes for lattices in sections whose cells the caller has chosen.
+func (j *joiner[T]) solveRanges() {
+	j.summarizeRows(func(l *lattice, t int, add func(span)) { add(l.computed[t]) })
+	j.newSections().SweepComputed()
+	j.eachLattice(func(_ *worker, l *lattice) { l.notePathless() })
 }
 
 func (j *sectionSteps[T]) FindAnchors(first bool) {
@@ -343,7 +389,7 @@ func (j *joiner[T]) alignSections(out backend.Alignment) {
 // sectionPosteriors writes those of the computed cells, over the zeros that the others keep.
 func (j *joiner[T]) sectionPosteriors(blank, label simd.Rows) {
 	w, sections := j.pool.workers[0], j.newSections()
-	sections.RemoveBounds()
+	sections.SweepComputed()
 	sections.EachComputed(func(bool) {
 		j.eachLoaded(func(l *lattice) {
 			for t := int(l.own[0].from); t < int(l.own[0].to); t++ {

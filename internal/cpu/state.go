@@ -23,7 +23,7 @@ type record struct {
 	frameCount, labelCount int32
 	status                 status
 	stage                  stage
-	hasPlanes              bool    // its bounds use tangent planes
+	planeSets              uint8   // how many sets of tangent planes its bounds use
 	first                  int32   // where its part of a plane starts
 	leftOutShare           float32 // in sections, the summed occupancy of the cells that have only bounds
 	total                  float64 // the log of the sum over paths
@@ -126,7 +126,9 @@ func (j *job) copyIndices(l lattice) {
 			l.labels[u] = int32(j.Targets.At(l.index*j.TargetWidth + u))
 		}
 	}
-	clear(l.computed)
+	if clear(l.computed); j.Sectioned() {
+		j.sharePlaces(&l, l.computed)
+	}
 	if j.Layout == backend.Ranged {
 		for t := range l.computed {
 			start := int(j.Ranges.At((l.index*j.Frames + t) * j.RangeWidth))
@@ -155,7 +157,7 @@ func (l *lattice) ends() bool { return l.given[1].frames+l.given[1].columns == 0
 
 // row is the index of a run's first row in peak and excess.
 func (l *lattice) row(r run) int {
-	if l.problem.Layout == backend.Ranged {
+	if l.problem.Layout == backend.Ranged && !l.problem.Sectioned() {
 		return r.t*l.problem.RangeWidth + r.u - int(l.computed[r.t].from)
 	}
 	return l.cell(r)

@@ -38,6 +38,9 @@ func (j *job) firstPlane(l *lattice) int {
 	return 0
 }
 
+// planeSet is how far a set's planes are from the first set's.
+func (j *job) planeSet(set int) int { return set * j.Batch * (j.Frames + j.Columns) }
+
 func (j *job) framePlane(l *lattice, t int) int { return j.firstPlane(l) + l.firstT + t }
 func (j *job) columnPlane(l *lattice, u int) int {
 	return j.firstPlane(l) + int(l.frameCount) + l.firstU + u
@@ -71,14 +74,14 @@ func (l *lattice) improveAnchors(anchors []cell, best []float64) {
 	}
 }
 
-// makePlanes fills an utterance's part of j.planes and j.offsets from the rows of its anchors.
+// makePlanes adds a set to an utterance's planes, from the rows of its anchors.
 func (j *joiner[T]) makePlanes(l *lattice) {
-	anchors := j.anchorsOf(l)
-	l.hasPlanes = true
+	anchors, start := j.anchorsOf(l), j.planeSet(int(l.planeSets))+j.firstPlane(l)
+	l.planeSets++
 	for first := 0; first < len(anchors); first += cap(j.tile) {
 		tile := anchors[first:min(first+cap(j.tile), len(anchors))]
 		j.eachBlock(tile, func(w *worker, block []cell, row int) {
-			line := j.firstPlane(l) + first + row
+			line := start + first + row
 			j.project(w, block, row)
 			for i, c := range block {
 				leftOut := j.Blank

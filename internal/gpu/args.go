@@ -37,8 +37,8 @@ type clearCutsArgs struct{ blocks, evenSettled int32 }
 type sectionLatticeArgs struct{ writesCuts int32 }
 
 type weighSectionsArgs struct {
-	weights                       uintptr
-	rows, columns, trustsState, _ int32
+	weights        uintptr
+	trustsState, _ int32
 }
 
 type listEnd struct {
@@ -79,6 +79,8 @@ type planes struct{ normals, terms, starts uintptr }
 
 type boundsArgs struct {
 	planes                                       planes
+	others                                       uintptr
+	set, passesOn                                int32
 	framePatches, columnPatches, onlyComputed, _ int32
 }
 
@@ -91,7 +93,7 @@ type chooseAnchorsArgs struct {
 type anchorSoftmaxArgs struct {
 	planes      planes
 	tile, cells uintptr
-	first, _    int32
+	first, set  int32
 }
 
 type choice struct{ spans, rows uintptr }

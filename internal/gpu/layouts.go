@@ -18,7 +18,7 @@ func (q *queue) logits() rows {
 }
 
 func (q *queue) clearOutsideRanges() {
-	if q.p.Layout == backend.Ranged {
+	if q.p.Layout == backend.Ranged && !q.p.Sectioned() {
 		clearScoresKernel.launch(q, clearScoresKernel.each(q.p.Cells()), noArgs{})
 	}
 }

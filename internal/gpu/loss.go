@@ -50,10 +50,10 @@ func (q *queue) check() {
 		}
 	}
 	if j := q.p.Joiner; j != nil {
-		args.untrained = flag(!q.usesBounds() || q.policy().Probes())
+		args.untrained = flag(!q.p.Sectioned() && (!q.usesBounds() || q.policy().Probes()))
 		switch {
 		case !q.captured || q.err != nil:
-		case q.usesBounds():
+		case q.usesBounds() || q.p.Sectioned():
 			q.err = errCapture
 		case j.Dropout.Active():
 			args.replays, q.err = q.newReplayCounter()
@@ -133,7 +133,7 @@ func (g *gpuBackend) Posteriors(ctx context.Context, p *backend.Problem, blank, 
 			return
 		}
 		sections := q.sections(true)
-		sections.RemoveBounds()
+		sections.SweepComputed()
 		sections.EachComputed(write)
 	})
 }

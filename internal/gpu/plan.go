@@ -69,10 +69,10 @@ func planLattice(p *backend.Problem, waveLanes int, viterbi bool) (k kernel[latt
 	return k, min(threads, k.threads)
 }
 
-// planBounds picks the kernel that has room for the durations or big blanks. The fewer, the more frames a thread takes.
-func planBounds(p *backend.Problem, family boundsFamily, frames, columns int) (kernel[boundsArgs], boundsArgs) {
+// planBounds picks the kernel that has room for that many extras, which are the durations or big blanks. The fewer, the more frames a thread takes.
+func planBounds(p *backend.Problem, family boundsFamily, extras, frames, columns int) (kernel[boundsArgs], boundsArgs) {
 	k, depth := family.with16, 2
-	switch extras := p.Durations + p.BigBlanks; {
+	switch {
 	case p.DType == backend.F64:
 		k, depth = family.double, 1
 	case extras == 0:

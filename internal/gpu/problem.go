@@ -28,7 +28,7 @@ type joinerBlock struct {
 }
 
 type sectioningBlock struct {
-	loaded, alphaCuts, betaCuts, arcLogits                              uintptr
+	loaded, alphaCuts, betaCuts, arcLogits, places                      uintptr
 	cutsBetweenRows, cutCells                                           int64
 	loadedCount, size, band, overlapFrames, overlapColumns, hasEveryRow int32
 }
@@ -88,7 +88,7 @@ func newProblemBlock(p *backend.Problem, s *scratch) problemBlock {
 		betweenRows, all := p.CutCells()
 		block.sectioning = sectioningBlock{
 			loaded: s.loaded, alphaCuts: block.alpha, betaCuts: block.beta, arcLogits: at(l.Normalizers + 2*p.DType.Wide().Size()*p.RowCount()),
-			cutsBetweenRows: int64(betweenRows), cutCells: int64(all),
+			places: at(l.Places), cutsBetweenRows: int64(betweenRows), cutCells: int64(all),
 			size: int32(cut.Size), band: int32(cut.Band), overlapFrames: int32(cut.OverlapFrames), overlapColumns: int32(cut.OverlapColumns),
 		}
 		plane := func(i int) uintptr { return s.sectionPlanes + uintptr(8*i*planeCells(p)) }

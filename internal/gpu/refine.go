@@ -68,6 +68,11 @@ func (q *queue) computeEveryRow() {
 	q.postList()
 	q.listCells(0)
 	q.padInputs(false)
+	if q.p.Sectioned() { // with ranges
+		q.scoreList(q.awaitList())
+		q.sections(true).SweepComputed()
+		return
+	}
 	if q.block.joiner.roundsLogits != 0 {
 		q.bounds(boundsKernels)
 	}
@@ -95,8 +100,8 @@ func (q *queue) applyActions(actions []refine.Action, args applyActionsArgs) {
 }
 
 func (q *queue) bounds(family boundsFamily) {
-	k, args := planBounds(q.p, family, q.p.Frames, q.p.Columns)
-	args.planes = q.scratch.planes
+	k, args := planBounds(q.p, family, q.p.Durations+q.p.BigBlanks, q.p.Frames, q.p.Columns)
+	args.planes = q.scratch.planes[0]
 	k.launch(q, grid{blocks: q.p.Batch * int(args.framePatches*args.columnPatches)}, args)
 }
 
@@ -133,7 +138,7 @@ func (q *refinement) Apply(actions []refine.Action, surveys []refine.Survey) {
 	}
 	if anchors > 0 {
 		q.chooseAnchors(0, true)
-		q.makePlanes(cellList{rows: anchors})
+		q.makePlanes(cellList{rows: anchors}, 0)
 		q.bounds(tangentsKernels)
 	}
 }
@@ -203,19 +208,19 @@ func (q *queue) computeRows(actions []refine.Action, surveys []refine.Survey) {
 func (q *queue) chooseAnchors(stride int, first bool) {
 	frameGroups, columnGroups := ceilDiv(q.p.Frames, kThreads), ceilDiv(q.p.Columns, kThreads)
 	chooseAnchorsKernel.launch(q, grid{blocks: q.p.Batch * (frameGroups + columnGroups)}, chooseAnchorsArgs{
-		planes: q.scratch.planes, cells: q.scratch.cells, best: q.scratch.anchorWeights,
+		planes: q.scratch.planes[0], cells: q.scratch.cells, best: q.scratch.anchorWeights,
 		frameGroups: int32(frameGroups), columnGroups: int32(columnGroups), stride: int32(stride), continues: flag(!first),
 	})
 }
 
-// makePlanes makes the tangent planes at the listed anchors.
-func (q *queue) makePlanes(anchors cellList) {
-	s := &q.scratch
+// makePlanes makes a set of tangent planes at the listed anchors.
+func (q *queue) makePlanes(anchors cellList, set int) {
+	s, planes := &q.scratch, q.scratch.planes[set]
 	v, h := int32(s.vocabPitch), int32(s.hiddenPitch)
 	q.eachTile(anchors, s.tileRows, func(t tile) {
 		q.computeLogits(t)
-		anchorSoftmaxKernel.launch(q, grid{blocks: int(t.count)}, anchorSoftmaxArgs{planes: s.planes, tile: t.logits, cells: t.cells, first: int32(t.first)})
-		normals := s.planes.normals + uintptr(t.first*s.hiddenPitch*q.p.DType.Wide().Size())
+		anchorSoftmaxKernel.launch(q, grid{blocks: int(t.count)}, anchorSoftmaxArgs{planes: planes, tile: t.logits, cells: t.cells, first: int32(t.first), set: int32(set)})
+		normals := planes.normals + uintptr(t.first*s.hiddenPitch*q.p.DType.Wide().Size())
 		q.gemm(GEMM{A: t.logits, AM: v, AK: 1, B: s.weight, BN: 1, BK: h, C: normals, M: t.paddedRows, N: h, K: v, Output: StoreWide})
 	})
 }

@@ -38,11 +38,12 @@ type scratch struct {
 	labelScores, gradScale                            uintptr
 	// Forward has no use for the accumulators, so these lie in their place.
 	frameSurveys           uintptr
-	planes                 planes
+	planes                 [refine.MaxPlaneSets]planes
 	anchorWeights, surveys uintptr
 	// For lattices in sections: their list and planes, and the cell that each Viterbi path has reached.
 	loaded, sectionPlanes, pathPlaces  uintptr
 	loadedNormalizers, loadedArcLogits uintptr // if every loaded cell gets its row
+	others                             uintptr // otherwise, in their place: see the kernels' BoundsArgs
 	// The inputs as the kernels read them.
 	encoder, predictor, weight, bias, panels uintptr
 	// The accumulators. Those before weightAccumulators lie together, to be zeroed at once.
@@ -80,7 +81,7 @@ func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
 		s.loaded, s.pathPlaces = l.take(int(unsafe.Sizeof(loadSectionsArgs{}))), l.take(8*p.Batch)
 		s.sectionPlanes = l.take(8 * (p.Planes + 2) * planeCells(p))
 		s.loadedNormalizers, s.loadedArcLogits = l.take(2*wide*planeCells(p)), l.take(2*wide*planeCells(p))
-		listed = planeCells(p)
+		s.others, listed = s.loadedNormalizers, planeCells(p)
 	}
 	s.spans, s.utteranceRows, s.starts = l.take(spanBytes*p.Batch*p.Frames), l.take(4*p.Batch), l.take(4*p.Batch+4)
 	s.columnFrames, s.cells = l.take(intervalBytes*p.Batch*p.Columns), l.take(8+listedCellBytes(p)*max(p.RowCount(), anchors, listed))+8
@@ -97,8 +98,10 @@ func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
 	s.biasAccumulators, s.weightAccumulators = l.take(s.biasParts*s.vocabPitch*wide), l.take(s.vocabPitch*s.hiddenPitch*wide)
 	if refine.Applies(p) {
 		s.frameSurveys = forward.take(frameSurveyBytes * p.Batch * p.Frames)
-		s.planes.normals = forward.take(roundUp(anchors, tileRowUnit) * s.hiddenPitch * wide)
-		s.planes.terms, s.planes.starts = forward.take(anchors*2*wide), forward.take(4*p.Batch)
+		starts := forward.take(4 * p.Batch)
+		for set := range refine.PlaneSets(p) {
+			s.planes[set] = planes{normals: forward.take(roundUp(anchors, tileRowUnit) * s.hiddenPitch * wide), terms: forward.take(anchors * 2 * wide), starts: starts}
+		}
 		s.anchorWeights, s.surveys = forward.take(4*anchors), forward.take(p.Batch*int(unsafe.Sizeof(refine.Survey{})))
 		l.next = max(l.next, forward.next)
 	}
@@ -126,6 +129,8 @@ func (g *gpuBackend) tileRows(p *backend.Problem, logitBytes, rowBytes int) int 
 	budget := p.Joiner.Budget
 	if budget == 0 && p.Layout == backend.Ranged {
 		budget = min(max(p.RowCount()*rowBytes/4, 40<<20), 544<<20) // so that it is well below the pruned logits
+	} else if budget == 0 && p.Sectioned() {
+		budget = 200 << 20 // the time goes to the bounds, so larger tiles would gain little
 	} else if budget == 0 {
 		budget = max(min(planeCells(p)*logitBytes/10, 544<<20), min(24*planeCells(p), 960<<20), 240<<20)
 	}

@@ -24,12 +24,12 @@ func planeCells(p *backend.Problem) int {
 // sectionSteps implements [refine.SectionSteps].
 type sectionSteps struct {
 	*queue
-	ownsState bool // this call has filled it, so it cannot be stale
-	hasPlanes bool // some utterance has tangent planes
+	ownsState bool  // this call has filled it, so it cannot be stale
+	planeSets []int // how many sets of tangent planes each utterance has
 }
 
 func (q *queue) sections(ownsState bool) *refine.Sections {
-	return refine.NewSections(q.p, &sectionSteps{queue: q, ownsState: ownsState}, loadedSections(q.p))
+	return refine.NewSections(q.p, &sectionSteps{queue: q, ownsState: ownsState, planeSets: make([]int, q.p.Batch)}, loadedSections(q.p))
 }
 
 func (q *sectionSteps) Prepare() { q.padInputs(true) }
@@ -45,16 +45,14 @@ func (q *sectionSteps) Load(sections []backend.Section, how refine.Loading) {
 	q.block.sectioning.loadedCount = int32(copy(list.sections[:], sections))
 	loadSectionsKernel.launch(q.queue, grid{blocks: 1}, list)
 
-	family, size := boundsKernels, q.p.Sectioning.Size
+	size, sets := q.p.Sectioning.Size, 0
 	if how.Exactly {
 		defer func(usual problemBlock) { q.block = usual }(q.block)
 		q.summarizeLoaded(len(sections) * size * size)
-	} else if q.hasPlanes && !how.OnlyComputed {
-		family = tangentsKernels
+	} else if !how.OnlyComputed {
+		sets = slices.Max(q.planeSets)
 	}
-	bounds, args := planBounds(q.p, family, size, size)
-	args.planes, args.onlyComputed = q.scratch.planes, flag(how.OnlyComputed)
-	bounds.launch(q.queue, grid{blocks: len(sections) * int(args.framePatches*args.columnPatches)}, args)
+	q.boundLoaded(len(sections), sets, how.OnlyComputed)
 	if q.p.Constrained {
 		constrainKernel.launch(q.queue, constrainKernel.each(len(sections)*size*size), noArgs{})
 	}
@@ -73,6 +71,24 @@ func (q *sectionSteps) Load(sections []backend.Section, how refine.Loading) {
 	lattice.launch(q.queue, grid{blocks: 2 * len(sections), threads: roundUp(size, q.info.Lanes)}, sectionLatticeArgs{flag(how.WritesCuts)})
 }
 
+// boundLoaded scores the loaded sections, with that many sets of planes.
+func (q *sectionSteps) boundLoaded(sections, sets int, onlyComputed bool) {
+	launch := func(family boundsFamily, set, extras int) {
+		k, args := planBounds(q.p, family, extras, q.p.Sectioning.Size, q.p.Sectioning.Size)
+		args.planes, args.others, args.onlyComputed = q.scratch.planes[set], q.scratch.others, flag(onlyComputed)
+		args.set, args.passesOn = int32(set), flag(set < sets-1)
+		k.launch(q.queue, grid{blocks: sections * int(args.framePatches*args.columnPatches)}, args)
+	}
+	for set := range sets - 1 {
+		launch(tangentsKernels, set, 0)
+	}
+	if extras := q.p.Durations + q.p.BigBlanks; sets > 0 {
+		launch(tangentsKernels, sets-1, extras)
+	} else {
+		launch(boundsKernels, 0, extras)
+	}
+}
+
 // summarizeLoaded computes the row of every loaded cell, and points the problem block to their summaries. Scores
 // are then made from those as from any computed cell's, so that a later load of the computed cells agrees with the cuts.
 func (q *sectionSteps) summarizeLoaded(cells int) {
@@ -82,16 +98,16 @@ func (q *sectionSteps) summarizeLoaded(cells int) {
 	q.scoreList(cellList{rows: cells})
 }
 
-func (q *sectionSteps) Weigh() []refine.Weight {
+func (q *sectionSteps) Weigh(sections []backend.Section) []refine.Weight {
 	box := q.mailbox()
-	if box == nil {
+	if box == nil || len(sections) == 0 {
 		return nil
 	}
-	rows, columns := q.p.SectionGrid()
-	weights := results[refine.Weight](box, q.p.Batch*rows*columns)
-	weighSectionsKernel.launch(q.queue, grid{blocks: len(weights)}, weighSectionsArgs{
-		weights: address(weights), rows: int32(rows), columns: int32(columns), trustsState: flag(q.ownsState),
-	})
+	weights := results[refine.Weight](box, len(sections))
+	for i, x := range sections {
+		weights[i].Section = x
+	}
+	weighSectionsKernel.launch(q.queue, grid{blocks: len(weights)}, weighSectionsArgs{weights: address(weights), trustsState: flag(q.ownsState)})
 	if q.post(); !q.collect() {
 		return nil
 	}
@@ -114,10 +130,10 @@ func anchorStride(p *backend.Problem) int { return roundUp(p.Frames+p.Columns, t
 func (q *sectionSteps) FindAnchors(first bool) { q.chooseAnchors(anchorStride(q.p), first) }
 
 func (q *sectionSteps) MakePlanes(actions []refine.Action, surveys []refine.Survey) {
-	q.hasPlanes = true
 	for b, s := range surveys {
 		if actions[b] == refine.Tighten {
-			q.makePlanes(cellList{first: b * anchorStride(q.p), rows: int(s.Frames + s.Columns)})
+			q.makePlanes(cellList{first: b * anchorStride(q.p), rows: int(s.Frames + s.Columns)}, q.planeSets[b])
+			q.planeSets[b]++
 		}
 	}
 }

@@ -54,7 +54,7 @@ const (
 	Nothing      Need = iota
 	SomeRows          // a cell that has only bounds reaches the required occupancy
 	EveryRow          // it has no bounds, or its occupancies are lost to rounding
-	MoreThanFits      // SomeRows, but a frame of a lattice in sections wants more cells than the band has room for
+	MoreThanFits      // SomeRows, but a lattice in sections wants more cells than State has room for
 )
 
 // An Action is what a round does to an utterance.
@@ -96,6 +96,17 @@ func Applies(p *backend.Problem) bool {
 	return p.Joiner.RefineAbove > 0 && (p.Tokens >= minTokens || p.Sectioned()) && p.Layout != backend.Ranged
 }
 
+// MaxPlaneSets is the most tangent planes that each frame and each column of a lattice in sections gets.
+const MaxPlaneSets = 4
+
+// PlaneSets is how many sets of tangent planes a call needs room for.
+func PlaneSets(p *backend.Problem) int {
+	if p.Sectioned() && Applies(p) {
+		return MaxPlaneSets
+	}
+	return 1
+}
+
 // ErrorBound limits how far the cost is below the true one, given the summed occupancy of the cells that have only
 // bounds. The lattice's total is at least the true total, and the paths that avoid those cells carry the rest of it.
 func ErrorBound(leftOut float64) float64 { return -math.Log1p(-min(leftOut, 1)) }
@@ -118,7 +129,7 @@ func (p Policy) Run(steps Steps) error {
 		for b, s := range surveys {
 			actions[b] = p.decide(s, &histories[b])
 			if s.Need == MoreThanFits && actions[b] == Widen {
-				return backend.Invalidf("the paths of utterance %d spread over more than %d labels at one frame, which is the limit in a lattice this long: "+
+				return backend.Invalidf("the paths of utterance %d spread over more than %d labels at an average frame, which is the limit in a lattice this long: "+
 					"check that the transcript belongs to the audio, or split them. A skip_threshold of 0 stores and computes every cell", b, p.Sectioning.Band)
 			}
 			anyOpen = anyOpen || actions[b] != Settle && actions[b] != ComputeAll
@@ -164,8 +175,9 @@ func runUnattended(steps Steps, thresholds Thresholds, actions []Action, surveys
 
 // A history is what has been done to an utterance.
 type history struct {
-	widenings, tightenings int
-	sweepsExactly          bool
+	tightenings   int
+	widenings     int // in sections, since the last tightening
+	sweepsExactly bool
 }
 
 func (p Policy) thresholds() Thresholds {
@@ -187,7 +199,9 @@ func (p Policy) decide(s Survey, h *history) Action {
 	case s.Need == EveryRow:
 		return ComputeAll
 	case p.tighteningPays(s, h):
-		h.tightenings++
+		if h.tightenings++; p.Sectioned() {
+			h.widenings = 0
+		}
 		return Tighten
 	case (s.Need == MoreThanFits || p.ForceExactSweeps) && !h.sweepsExactly:
 		h.sweepsExactly = true
@@ -205,8 +219,10 @@ func (p Policy) tighteningPays(s Survey, h *history) bool {
 	left, wanted := float64(s.Frames)*float64(s.Columns)-float64(s.Computed), float64(s.Wanted)
 	switch {
 	case p.Sectioned():
-		// In a long lattice the looseness of each cell adds up, so planes always come first.
-		return h.tightenings == 0 || h.tightenings == 1 && h.widenings == 0 && s.Need == MoreThanFits
+		// In a long lattice the looseness of each cell adds up, so planes always come first. It keeps every set
+		// of them, and so gets another whenever the paths escape to cells that those before have left loose.
+		escaped := wanted > 2*cost || h.widenings >= 3 || s.Need == MoreThanFits || p.ForcePlanes
+		return h.tightenings == 0 || escaped && h.tightenings < MaxPlaneSets && !h.sweepsExactly
 	case h.tightenings > 0:
 		// The first anchors lie where loose bounds lead the paths. New ones would leave those cells loose again.
 		return false
@@ -224,7 +240,11 @@ func (p Policy) tighteningPays(s Survey, h *history) bool {
 
 // tighteningCost is in rows. An anchor takes two GEMMs and a softmax, and a bound with planes takes two more dot products.
 func (p Policy) tighteningCost(frames, columns int) float64 {
-	return 2.5*float64(frames+columns) + 1.5*float64(frames)*float64(columns)*p.BoundTokens/float64(p.Vocab)
+	lines, bounds := float64(frames+columns), float64(frames)*float64(columns)
+	if p.Sectioned() { // a round loads the sections along the band twice or more
+		bounds = 2 * lines * float64(p.Sectioning.Size)
+	}
+	return 2.5*lines + 1.5*bounds*p.BoundTokens/float64(p.Vocab)
 }
 
 // Probes reports whether an utterance on which the model looks untrained does without bounds. It does unless the lattice is

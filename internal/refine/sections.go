@@ -16,8 +16,8 @@ type SectionSteps interface {
 	ClearCuts(evenSettled bool)
 	// Load scores some sections, and runs the lattice pass in them. They replace those that were loaded.
 	Load([]backend.Section, Loading)
-	// Weigh describes every section of the padded batch, utterance by utterance and row by row.
-	Weigh() []Weight
+	// Weigh describes some sections, from the cuts.
+	Weigh([]backend.Section) []Weight
 	// SurveyLoaded and FindAnchors take in the loaded sections, which share no row or column. With first, they start anew.
 	SurveyLoaded(thresholds Thresholds, first bool)
 	FindAnchors(first bool)
@@ -26,7 +26,7 @@ type SectionSteps interface {
 	// ComputeRows takes the actions, but only notes which utterances are to be tightened. Every
 	// row is too many, so ComputeAll makes the cost NaN. It is asked for only if an input is not finite.
 	ComputeRows([]Action, []Survey)
-	// MakePlanes makes those utterances' tangent planes at the anchors that were found. Later loads use them.
+	// MakePlanes gives those utterances one more set of tangent planes, at the anchors that were found. Later loads use every set.
 	MakePlanes([]Action, []Survey)
 }
 
@@ -39,31 +39,51 @@ type Loading struct {
 
 // A Weight describes a section. The kernels write this same layout.
 type Weight struct {
-	// Log is the largest alpha + beta on the edges by which paths enter. For an utterance's first section it is the total, or NaN.
+	backend.Section
+	// Log is the largest alpha + beta on the edges by which paths enter, or by which they leave if the section's
+	// direction is Beta alone. For an utterance's first section it is the total, or NaN.
 	Log             float64
 	Frames, Columns int32 // of the utterance; 0 if it has a fault, or the state is stale
 	HasComputed     int32 // whether any of its cells has its row
 	_               int32
 }
 
-// Sections implements [Steps] for lattices in sections.
-//
-// A sweep over every section is costly. But its scores are upper bounds, so a section's weight in it limits the true
-// weight of all paths through that section, for good. Later sweeps leave out the sections in which that ceiling is
-// negligible beside the total, and the survey counts it as left out.
+// Sections implements [Steps] for lattices in sections. sweep.go chooses which of them are loaded.
 type Sections struct {
 	p        *backend.Problem
 	steps    SectionSteps
 	capacity int // the sections that can be loaded at once
 
-	rows, columns int       // in the padded grid
-	weights       []Weight  // after the latest sweep
-	ceilings      []float64 // each section's lowest weight in a sweep over every section
-	swept         []bool    // whether sweeps include the section
-	settled       []bool    // for each utterance
-	exactly       bool      // sweeps and surveys compute every row of what they load
-	hasExactCuts  bool      // and have done so, so that no score can change
-	wanted        float64   // the latest Thresholds.Wanted
+	rows, columns int // in the padded grid
+	states        []sectionState
+	utterances    []utteranceState
+	layers        int
+	exactly       bool    // the last sweep and the surveys compute every row of what they load
+	hasExactCuts  bool    // and have done so, so that no score can change
+	wanted        float64 // the latest Thresholds.Wanted
+}
+
+type sectionState struct {
+	weight      float64 // in the latest sweep that took it
+	layer       int     // with which it was left out of the sweeps, from 1, or else active
+	hasComputed bool
+}
+
+const active = 0
+
+type utteranceState struct {
+	rows, columns int32     // of its sections
+	total         float64   // in the latest sweep
+	totalAtLayer  []float64 // when each layer was left out
+	floor         float64   // what the true total is known to reach, or +Inf
+	settled       bool
+}
+
+// lowestTotal is what a section's weight must be negligible beside.
+func (u *utteranceState) lowestTotal() float64 { return min(u.total, u.floor) }
+
+func (u *utteranceState) hasOccupancies() bool {
+	return -backend.MaxCost <= u.total && u.total <= backend.MaxTotal
 }
 
 // NewSections returns the Steps of a backend that can load capacity sections at once.
@@ -76,131 +96,105 @@ func NewSections(p *backend.Problem, steps SectionSteps, capacity int) *Sections
 // Bound implements [Steps]. Bounds are made anew whenever a section is loaded.
 func (s *Sections) Bound(bool) {
 	s.steps.Prepare()
-	s.weights = s.steps.Weigh() // for the lengths
-	s.ceilings, s.swept = slices.Repeat([]float64{math.Inf(1)}, len(s.weights)), slices.Repeat([]bool{true}, len(s.weights))
-	s.settled = make([]bool, s.p.Batch)
+	s.readLengths()
+}
+
+// readLengths starts with every section active.
+func (s *Sections) readLengths() {
+	s.states, s.utterances = make([]sectionState, s.p.Batch*s.rows*s.columns), make([]utteranceState, s.p.Batch)
+	origins := make([]backend.Section, s.p.Batch)
+	for b := range origins {
+		origins[b].Utterance = int32(b)
+	}
+	for b, w := range s.steps.Weigh(origins) {
+		u, cut := &s.utterances[b], s.p.Sectioning
+		if u.total, u.floor = w.Log, math.Inf(1); w.Frames > 0 {
+			u.rows, u.columns = int32(cut.FrameAxis(int(w.Frames)).Count()), int32(cut.ColumnAxis(int(w.Columns)).Count())
+		}
+	}
 }
 
 // Sweep implements [Steps]. No utterance gets all its rows, so there is nothing left to do.
 func (s *Sections) Sweep() {}
 
-func (s *Sections) index(x backend.Section) int {
-	return (int(x.Utterance)*s.rows+int(x.Row))*s.columns + int(x.Column)
+func isOrigin(x backend.Section) bool { return x.Row+x.Column == 0 }
+
+func (s *Sections) state(x backend.Section) *sectionState {
+	return &s.states[(int(x.Utterance)*s.rows+int(x.Row))*s.columns+int(x.Column)]
 }
 
-// origin describes an utterance's first section.
-func (s *Sections) origin(b int32) Weight { return s.weights[s.index(backend.Section{Utterance: b})] }
-
-func (s *Sections) grid(b int32) (rows, columns int32) {
-	w := s.origin(b)
-	if w.Frames == 0 {
-		return 0, 0
-	}
-	return int32(s.p.Sectioning.FrameAxis(int(w.Frames)).Count()), int32(s.p.Sectioning.ColumnAxis(int(w.Columns)).Count())
-}
-
-// all yields the sections of the valid cells, with their indices.
-func (s *Sections) all(yield func(int, backend.Section) bool) {
-	for b := int32(0); s.weights != nil && int(b) < s.p.Batch; b++ {
-		rows, columns := s.grid(b)
-		for i := range rows * columns {
-			x := backend.Section{Utterance: b, Row: i / columns, Column: i % columns, Directions: backend.Alpha | backend.Beta}
-			if !yield(s.index(x), x) {
+// all yields the sections of the valid cells, row by row.
+func (s *Sections) all(yield func(backend.Section, *sectionState) bool) {
+	for b, u := range s.utterances {
+		for i := range u.rows * u.columns {
+			x := backend.Section{Utterance: int32(b), Row: i / u.columns, Column: i % u.columns, Directions: backend.Alpha | backend.Beta}
+			if !yield(x, s.state(x)) {
 				return
 			}
 		}
 	}
 }
 
-func (s *Sections) choose(wanted func(int, backend.Section) bool) (chosen []backend.Section) {
-	for i, x := range s.all {
-		if wanted(i, x) {
+func (s *Sections) choose(wanted func(backend.Section, *sectionState) bool) (chosen []backend.Section) {
+	for x, state := range s.all {
+		if wanted(x, state) {
 			chosen = append(chosen, x)
 		}
 	}
 	return chosen
 }
 
-func (s *Sections) hasOccupancies(x backend.Section) bool {
-	total := s.origin(x.Utterance).Log
-	return -backend.MaxCost <= total && total <= backend.MaxTotal
+func (s *Sections) weigh(sections []backend.Section) {
+	for _, w := range s.steps.Weigh(sections) {
+		state := s.state(w.Section)
+		if state.weight, state.hasComputed = w.Log, w.HasComputed != 0; isOrigin(w.Section) {
+			s.utterances[w.Utterance].total = w.Log
+		}
+	}
 }
 
 // share turns a section's weight into a limit on the summed occupancy of its cells, as a logarithm.
-func (s *Sections) share(x backend.Section, weight float64) float64 {
-	return weight + s.p.Sectioning.LogVisits() - s.origin(x.Utterance).Log
+func (s *Sections) share(weight, total float64) float64 {
+	return weight + s.p.Sectioning.LogVisits() - total
 }
 
 // isVisited reports whether a section may have a wanted cell.
-func (s *Sections) isVisited(i int, x backend.Section) bool {
-	return s.hasOccupancies(x) && s.share(x, s.weights[i].Log) >= s.wanted
+func (s *Sections) isVisited(x backend.Section, state *sectionState) bool {
+	u := &s.utterances[x.Utterance]
+	return u.hasOccupancies() && state.layer == active && s.share(state.weight, u.total) >= s.wanted
 }
 
-// sweep runs the lattice pass over some sections. Those on an anti-diagonal of the grid are independent, so they are
-// loaded together, as a wave. Alpha's waves start at the first corner while beta's start at the last.
-func (s *Sections) sweep(sections []backend.Section, onlyComputed bool) {
-	s.steps.ClearCuts(onlyComputed)
-	waves := make([][]backend.Section, s.rows+s.columns-1)
-	for _, x := range sections {
-		rows, columns := s.grid(x.Utterance)
-		forwards, backwards := x.Row+x.Column, rows+columns-2-x.Row-x.Column
-		x.Directions = backend.Alpha
-		waves[forwards] = append(waves[forwards], x)
-		x.Directions = backend.Beta
-		waves[backwards] = append(waves[backwards], x)
+// sweepExactly computes every row of the sections that it takes, which is dear. So it first learns a floor under the
+// total from the few that are active, and then lets bounds rule out all that cannot matter beside that floor.
+func (s *Sections) sweepExactly() {
+	s.sweep(s.activeSections(), Loading{Exactly: true}, true)
+	for b := range s.utterances {
+		s.utterances[b].floor = s.utterances[b].total
 	}
-	for _, wave := range waves {
-		for some := range slices.Chunk(wave, s.capacity) {
-			s.steps.Load(some, Loading{WritesCuts: true, OnlyComputed: onlyComputed, Exactly: s.exactly && !onlyComputed})
-		}
+	s.sweepEnough()
+	s.sweep(s.activeSections(), Loading{Exactly: true}, true)
+	for s.bringBack() {
+		s.sweep(s.activeSections(), Loading{Exactly: true}, false)
 	}
-	s.weights = s.steps.Weigh()
-}
-
-// sweepEnough sweeps until no section that is left out could have a wanted cell.
-func (s *Sections) sweepEnough() {
-	for grown := true; grown; {
-		// A sweep over most of an utterance's sections may as well take all, and lower their ceilings.
-		balance := make([]int, s.p.Batch)
-		for i, x := range s.all {
-			if balance[x.Utterance]--; s.swept[i] && !s.exactly {
-				balance[x.Utterance] += 2
-			}
-		}
-		s.sweep(s.choose(func(i int, x backend.Section) bool {
-			return !s.settled[x.Utterance] && (s.swept[i] || balance[x.Utterance] > 0)
-		}), false)
-
-		grown = false
-		for i, x := range s.all {
-			switch {
-			case s.settled[x.Utterance]:
-			case balance[x.Utterance] > 0:
-				s.ceilings[i], s.swept[i] = min(s.ceilings[i], s.weights[i].Log), x.Row+x.Column == 0 || s.isVisited(i, x)
-			case !s.swept[i] && s.share(x, s.ceilings[i]) >= s.wanted: // the total has fallen that far
-				s.swept[i], grown = true, true
-			}
-		}
-	}
+	s.hasExactCuts = true
 }
 
 // Survey implements [Steps].
 func (s *Sections) Survey(thresholds Thresholds) []Survey {
-	s.wanted = thresholds.Wanted
-	if !s.hasExactCuts {
+	switch s.wanted = thresholds.Wanted; {
+	case !s.exactly:
 		s.sweepEnough()
-		s.hasExactCuts = s.exactly
+	case !s.hasExactCuts:
+		s.sweepExactly()
 	}
 	leftOut := make([]float32, s.p.Batch)
-	visited := s.choose(func(i int, x backend.Section) bool {
-		switch {
-		case s.settled[x.Utterance] || !s.hasOccupancies(x):
-		case !s.swept[i]:
-			leftOut[x.Utterance] += float32(math.Exp(s.share(x, s.ceilings[i])))
-		case !s.isVisited(i, x):
-			leftOut[x.Utterance] += float32(math.Exp(s.share(x, s.weights[i].Log)))
-		default:
+	visited := s.choose(func(x backend.Section, state *sectionState) bool {
+		switch u := &s.utterances[x.Utterance]; {
+		case u.settled || !u.hasOccupancies():
+		case s.isVisited(x, state):
 			return true
+		default:
+			leftOut[x.Utterance] += float32(math.Exp(s.share(state.weight, u.total)))
 		}
 		return false
 	})
@@ -211,7 +205,7 @@ func (s *Sections) Survey(thresholds Thresholds) []Survey {
 // Apply implements [Steps].
 func (s *Sections) Apply(actions []Action, surveys []Survey) {
 	for b, action := range actions {
-		s.settled[b] = action == Settle || action == ComputeAll
+		s.utterances[b].settled = action == Settle || action == ComputeAll
 	}
 	if slices.Contains(actions, SweepExactly) {
 		s.exactly, actions = true, slices.Clone(actions)
@@ -225,7 +219,9 @@ func (s *Sections) Apply(actions []Action, surveys []Survey) {
 		s.steps.ComputeRows(actions, surveys)
 		return
 	}
-	visited := s.choose(func(i int, x backend.Section) bool { return actions[x.Utterance] == Tighten && s.isVisited(i, x) })
+	visited := s.choose(func(x backend.Section, state *sectionState) bool {
+		return actions[x.Utterance] == Tighten && s.isVisited(x, state)
+	})
 	s.steps.ComputeRows(actions, surveys)
 	s.eachGroup(visited, false, s.steps.FindAnchors)
 	s.steps.MakePlanes(actions, surveys)
@@ -253,14 +249,15 @@ func (s *Sections) eachGroup(sections []backend.Section, onlyComputed bool, visi
 
 // computed lists the sections that have computed cells, row by row.
 func (s *Sections) computed() []backend.Section {
-	s.weights = s.steps.Weigh()
-	return s.choose(func(i int, x backend.Section) bool {
-		return s.hasOccupancies(x) && (s.weights[i].HasComputed != 0 || x.Row+x.Column == 0)
+	s.readLengths()
+	s.weigh(s.choose(func(backend.Section, *sectionState) bool { return true }))
+	return s.choose(func(x backend.Section, state *sectionState) bool {
+		return s.utterances[x.Utterance].hasOccupancies() && (state.hasComputed || isOrigin(x))
 	})
 }
 
-// RemoveBounds runs the lattice pass again, over the paths that keep to computed cells.
-func (s *Sections) RemoveBounds() { s.sweep(s.computed(), true) }
+// SweepComputed runs the lattice pass over the paths that keep to computed cells.
+func (s *Sections) SweepComputed() { s.sweep(s.computed(), Loading{OnlyComputed: true}, false) }
 
 // EachComputed loads the computed cells, in groups of sections that share no row or column.
 // It calls visit after each load, and at least once.

@@ -16,6 +16,10 @@ constexpr int kPatchColumns = 16, kPatchGroups = 8, kBoundsThreads = kPatchColum
 
 struct BoundsArgs {
   Planes planes;                      // for the kernels that have them
+  // Sections take a launch for each set of planes. All but the last only pass on, in `others`,
+  // each cell's best bound on the logsumexp of its other tokens.
+  void *others;
+  int set, passes_on;
   int frame_patches, column_patches;  // in an utterance, or in a loaded section
   int only_computed, unused;          // in sections, the cells that have no rows get no arcs
 };
@@ -63,13 +67,13 @@ template <class W>
 DEVICE void bound_arcs(const Problem &p, const Cell &c, const W *logits, W others, int summary) {
   const Extras extras(p);
   Row<W> row = {Normalizer<W>::empty(), logits[1], logits[0]};
-  if (const int r = c.row(p); r >= 0 && !p.in_sections())
+  if (const int r = p.in_sections() ? -1 : c.row(p); r >= 0)
     static_cast<ArcLogits<W> *>(p.normalizers)[r] = {row.blank, row.label};
   if (p.utterances[c.b].untrained) return;
   W zero = row.blank * 0 * row.label;
 #pragma unroll 1
   for (int x = 0; x < extras.count; x++) zero *= logits[2 + x];
-  if (zero != 0) {  // something is not finite, and may be so in the rest of the row
+  if (zero != 0 && summary < 0) {  // something is not finite, and may be so in the rest of the row
     p.utterances[c.b].not_finite = 1;
     return;
   }
@@ -128,7 +132,7 @@ DEVICE void bounds(const Problem &p, const BoundsArgs &a) {
     if (i < kFrames && first_t + i < frames) range = p.computed[b * p.frames + first_t + i];
     const int meets = range.count > 0 && range.first < first_u + kPatchColumns && first_u < range.first + range.count;
     if (!block_reduce<kBoundsThreads>(meets, [](int x, int y) { return x | y; })) hidden = 0;
-    if (hidden == 0 && p.layout == kRanged) return;
+    if (hidden == 0 && !p.in_sections()) return;
   }
 
   // Rows beyond the lattice repeat its last, and their results are dropped.
@@ -143,7 +147,7 @@ DEVICE void bounds(const Problem &p, const BoundsArgs &a) {
       with_element<W>(
           p, [&](auto e) { biases[i] = e.widen(static_cast<const typename decltype(e)::Bits *>(j.bias)[sources[i]]); });
   }
-  const bool has_planes = WithPlanes && p.utterances[b].has_planes;
+  const bool has_planes = WithPlanes && a.set < p.utterances[b].plane_sets;
   const int first_plane = has_planes ? a.planes.starts[b] : 0;
   const auto plane_of = [&](int r) {  // a row of the staged normals
     return first_plane + (r < kFrames ? min(first_t + r, frames - 1) : frames + min(first_u + r - kFrames, labels));
@@ -235,7 +239,14 @@ DEVICE void bounds(const Problem &p, const BoundsArgs &a) {
       others = bound_others(value(t, results[kLogits]), value(kFrames + column, results[kLogits + 1]),
                             u < labels ? results[0] : others);
     }
-    int summary = p.in_sections() && p.computed[frame].has(u) ? c.index : -1;
+    if constexpr (WithPlanes) {
+      if (a.set > 0) others = max(others, static_cast<const W *>(a.others)[c.slot]);
+      if (a.passes_on) {
+        static_cast<W *>(a.others)[c.slot] = others;
+        continue;
+      }
+    }
+    int summary = p.in_sections() && p.computed[frame].has(u) ? c.row(p) : -1;
     if (const int size = p.sectioning.size; p.sectioning.has_every_row)
       summary = (lattice * size + c.t - window.frames.first) * size + u - window.columns.first;
     bound_arcs(p, c, results, others, summary);

@@ -35,7 +35,8 @@ struct Utterance {
   u8 untrained;        // the joiner favours the blank or the label nowhere, so bounds would not help
   u8 not_finite;       // an input of the joiner is not finite, and bounds could hide what that does to a row
   u8 tightens;         // this round gives it tangent planes
-  u8 has_planes;       // its bounds use tangent planes
+  u8 plane_sets;       // how many sets of tangent planes its bounds use
+  u8 outgrows_places;  // in sections, a frame wants more columns than it has room for
   Stage stage;
   double total;  // the paths' log-probability: -inf if there is none, NaN after a fault or a bad row
 
@@ -92,6 +93,7 @@ struct Sectioning {
   const Section *loaded;  // the sections that the planes hold, each as a square of `size` cells a side
   double *alpha_cuts, *beta_cuts;
   void *arc_logits;                  // by Cell::row, beside the normalizers
+  Interval *places;                  // (batch, frames): each frame's run of rows
   i64 cuts_between_rows, cut_cells;  // in an utterance
   int loaded_count;
   int size;  // 0 if lattices are stored whole
@@ -156,7 +158,7 @@ struct Problem {
 
 // A cell of the batch, or of its padding, with its utterance's lengths.
 struct Cell {
-  int index;  // in the padded batch; for packed logits, its row; in sections, its place in the frames' bands
+  int index;  // in the padded batch; for packed logits, its row; unused in sections
   int b, t, u, frames, labels;
   // An utterance's part of a plane, or a section's, is stored by anti-diagonal, so that the lattice pass
   // reads it in whole lines. Wrapping the diagonal at the number of frames leaves no unused corners.
@@ -177,7 +179,7 @@ struct Cell {
   // The cell as the loaded section i holds it. If i is -1, its slot is some other cell's.
   DEVICE static Cell in_section(const Problem &p, int i, int b, int t, int u) {
     const Sectioning &s = p.sectioning;
-    Cell c(p, b, t, u, (b * p.frames + t) * s.band + u32(u) % s.band);
+    Cell c(p, b, t, u, 0);
     c.is_loaded = i >= 0;
     t = i < 0 ? 0 : t - s.loaded[i].row * s.frame_step();
     u = i < 0 ? 0 : u - s.loaded[i].column * s.column_step();
@@ -199,8 +201,9 @@ struct Cell {
 
   // Its place among all rows, which is -1 if it lies outside its frame's range.
   DEVICE int row(const Problem &p) const {
-    if (p.layout != kRanged) return index;
     const int frame = b * p.frames + t;
+    if (p.in_sections()) return p.sectioning.places[frame].first + u32(u) % max(p.sectioning.places[frame].count, 1);
+    if (p.layout != kRanged) return index;
     return p.computed[frame].has(u) ? frame * p.range_width + u - p.computed[frame].first : -1;
   }
 

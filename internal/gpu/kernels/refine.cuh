@@ -76,27 +76,31 @@ DEVICE void sum_surveys(const Problem &p, const SurveyArgs &a) {
   const int b = block_index();
   const Utterance x = p.utterances[b];
   struct Totals {
-    int wanted, widest, required;
+    i64 wanted;
     float left_out;
-  } totals = {0, 0, 0, 0};
-  const int band = p.in_sections() ? p.sectioning.band : p.columns;
+    int flags;
+  } totals = {0, 0, 0};
+  constexpr int kRequired = 1, kOutgrowsPlaces = 2;
   const bool surveyed = x.frames > 0 && has_occupancies(p, x);
   for (int t = thread_index(); surveyed && t < x.frames; t += kThreads) {
     const FrameSurvey &f = a.frames[b * p.frames + t];
-    totals = {totals.wanted + min(f.wanted.count, band), max(totals.widest, f.wanted.count),
-              totals.required | f.required, totals.left_out + f.left_out};
+    const bool outgrows = p.in_sections() && f.wanted.count > p.sectioning.places[b * p.frames + t].count;
+    totals = {totals.wanted + f.wanted.count, totals.left_out + f.left_out,
+              totals.flags | (f.required ? kRequired : 0) | (outgrows ? kOutgrowsPlaces : 0)};
   }
   totals = block_reduce<kThreads>(totals, [](Totals f, Totals g) {
-    return Totals{f.wanted + g.wanted, max(f.widest, g.widest), f.required | g.required, f.left_out + g.left_out};
+    return Totals{f.wanted + g.wanted, f.left_out + g.left_out, f.flags | g.flags};
   });
   if (thread_index() > 0) return;
 
   if (a.left_out) totals.left_out += a.left_out[b];
-  Need need = !totals.required ? kNothing : totals.widest > band ? kMoreThanFits : kSomeRows;
+  const i64 room = i64(p.frames) * (p.in_sections() ? p.sectioning.band : p.columns);
+  const bool outgrows = p.utterances[b].outgrows_places = (totals.flags & kOutgrowsPlaces) != 0;
+  Need need = !(totals.flags & kRequired) ? kNothing : totals.wanted > room ? kMoreThanFits : kSomeRows;
   if (x.stage == kRefining && x.frames > 0) {
     if (!x.has_bounds() || is_poisoned(lattice_total(p, x))) need = kEveryRow;
   }
-  a.surveys[b] = {x.frames, x.labels + 1, x.computed, totals.wanted - x.computed, need};
+  a.surveys[b] = {x.frames, x.labels + 1, x.computed, int(min(totals.wanted, room)) - (outgrows ? 0 : x.computed), need};
   if (x.stage == kRefining)
     write_report(p, a.report, b, i64(x.frames) * (x.labels + 1), x.computed,
                  p.viterbi || x.bad_row ? 0 : totals.left_out);
@@ -114,24 +118,40 @@ struct ApplyActionsArgs {
   u32 actions[kActionWords];  // two bits for each utterance from that one on
 };
 
+// Gives each frame of an utterance in sections room for the columns that it wants, and an equal share of what is left.
+DEVICE void share_places(const Problem &p, int b, int frames, const FrameSurvey *surveys) {
+  int needed = 0;
+  for (int t = thread_index(); t < frames; t += kChooseThreads) needed += surveys[t].wanted.count;
+  needed = block_reduce<kChooseThreads>(needed, [](int x, int y) { return x + y; });
+  const int room = p.frames * p.sectioning.band, spare = u32(room - needed) / frames;
+  for (int first = 0, next = b * room; first < frames; first += kChooseThreads) {
+    const int t = first + thread_index(), count = t < frames ? surveys[t].wanted.count + spare : 0;
+    const int start = block_scan<kChooseThreads>(count, next);
+    if (t < frames) p.sectioning.places[b * p.frames + t] = {start, count};
+  }
+}
+
 // A block for each utterance widens its frames' computed columns as its action says, and selects the new cells.
 DEVICE void apply_actions(const Problem &p, const ApplyActionsArgs &a) {
   const int b = a.first_utterance + block_index();
   u32 action = a.actions[u32(block_index()) / 16] >> 2 * (u32(block_index()) % 16) & 3;
   if (a.surveys && a.surveys[b].need != kSomeRows) action = a.surveys[b].need == kNothing ? kSettle : kComputeAll;
   const Utterance x = p.utterances[b];
-  const bool adds_rows = action == kWiden || (action == kComputeAll && !p.in_sections());
+  const bool has_no_room = action == kComputeAll && p.in_sections() && p.layout != kRanged;  // see refine.SectionSteps
+  const bool adds_rows = action == kWiden || (action == kComputeAll && !has_no_room);
+  const bool starts_anew = action == kWiden && x.outgrows_places;
+  if (starts_anew) share_places(p, b, x.frames, a.frames + b * p.frames);
   const int rows = place_spans(p, a.choice, b, adds_rows ? x.frames : 0, [&](int t) {
     Interval &computed = p.computed[b * p.frames + t];
-    const Interval done = p.layout == kRanged ? Interval{0, 0} : computed;
+    const Interval done = p.layout == kRanged || starts_anew ? Interval{0, 0} : computed;
     computed = action == kWiden ? a.frames[b * p.frames + t].wanted : all_columns(p, b, t, x);
     return Span{0, computed, done};
   });
   if (thread_index() > 0) return;
-  p.utterances[b].computed = x.computed + rows;
+  p.utterances[b].computed = (starts_anew ? 0 : x.computed) + rows;
   p.utterances[b].stage = action == kSettle ? kSettled : action == kComputeAll ? kComplete : kRefining;
   p.utterances[b].tightens = action == kTighten;
-  if (action == kComputeAll && p.in_sections()) p.utterances[b].bad_row = 1;  // see refine.SectionSteps
+  if (has_no_room) p.utterances[b].bad_row = 1;
   if (a.host_rows) a.host_rows[b] = rows;
   const i64 cells = p.layout == kRanged ? rows : i64(x.frames) * (x.labels + 1);
   if (action == kComputeAll) write_report(p, a.report, b, cells, x.computed + rows, 0);

@@ -180,25 +180,29 @@ DEVICE void section_lattice(const Problem &p, const SectionLatticeArgs &a) {
 
 // The twin of refine.Weight.
 struct Weight {
+  Section section;
   double log;
   int frames, columns, has_computed, unused;
 };
 
 struct WeighSectionsArgs {
-  Weight *weights;    // in host memory
-  int rows, columns;  // of sections, in the padded lattice
-  int trusts_state;   // it is this call's own
+  Weight *weights;   // in host memory, with their sections filled in
+  int trusts_state;  // it is this call's own
   int unused;
 };
 
-// A block for each section of the padded batch, with a thread for each of its frames and columns.
+// A block for each section, with a thread for each of its frames and columns.
 DEVICE void weigh_sections(const Problem &p, const WeighSectionsArgs &a) {
   const Sectioning &s = p.sectioning;
-  const u32 across = u32(block_index()) / a.columns;
-  const int b = across / a.rows, row = across % a.rows, column = block_index() - across * a.columns, i = thread_index();
+  const Section section = a.weights[block_index()].section;
+  const int b = section.utterance, i = thread_index();
   const Utterance &x = p.utterances[b];
   const int frames = a.trusts_state || !is_stale(p) ? x.frames : 0, labels = x.labels;
-  const int first_t = row * s.frame_step(), first_u = column * s.column_step();
+  const int first_t = section.row * s.frame_step(), first_u = section.column * s.column_step();
+  // Paths enter by the cuts before the section's own row and column, and leave by those before the next.
+  const int leaves = section.directions == 2, row = section.row + leaves, column = section.column + leaves;
+  const bool has_row_cut = leaves ? first_t + s.size < frames : row > 0;
+  const bool has_column_cut = leaves ? first_u + s.size <= labels : column > 0;
   struct Found {
     double log;
     i64 has_computed;
@@ -206,19 +210,19 @@ DEVICE void weigh_sections(const Problem &p, const WeighSectionsArgs &a) {
   const auto meet = [&](i64 at) { found.log = max(s.alpha_cuts[at] + s.beta_cuts[at], found.log); };
   if (frames > 0 && i < s.size && first_u + i <= labels) {
 #pragma unroll 1
-    for (int k = 0; row > 0 && k < s.overlap_frames; k++) meet(before_row(p, b, row, k, first_u + i));
+    for (int k = 0; has_row_cut && k < s.overlap_frames; k++) meet(before_row(p, b, row, k, first_u + i));
   }
   if (i < s.size && first_t + i < frames) {
 #pragma unroll 1
-    for (int k = 0; column > 0 && k < s.overlap_columns; k++) meet(before_column(p, b, column, k, first_t + i));
+    for (int k = 0; has_column_cut && k < s.overlap_columns; k++) meet(before_column(p, b, column, k, first_t + i));
     const Interval computed = p.computed[b * p.frames + first_t + i];
     found.has_computed =
         computed.count > 0 && computed.first < first_u + s.size && first_u < computed.first + computed.count;
   }
   found = block_reduce<kSectionSize>(
       found, [](Found f, Found g) { return Found{max(f.log, g.log), f.has_computed | g.has_computed}; });
-  if (row + column == 0) found.log = x.has_bounds() && !x.bad_row ? x.total : not_a_number();
-  if (i == 0) a.weights[block_index()] = {found.log, frames, labels + 1, int(found.has_computed), 0};
+  if (section.row + section.column == 0) found.log = x.has_bounds() && !x.bad_row ? x.total : not_a_number();
+  if (i == 0) a.weights[block_index()] = {section, found.log, frames, labels + 1, int(found.has_computed), 0};
 }
 
 }  // namespace rnnt

@@ -17,7 +17,7 @@ struct PlaneTerms {
   W scale, offset;
 };
 
-// The planes are in the order of the anchors: by utterance, first its frames' and then its columns'.
+// A set of planes, in the order of the anchors: by utterance, first its frames' and then its columns'.
 struct Planes {
   void *normals;  // rows of hidden_pitch entries, in the wide type
   void *terms;
@@ -89,7 +89,8 @@ struct AnchorSoftmaxArgs {
   Planes planes;
   void *tile;
   const int *cells;   // the tile's
-  int first, unused;  // the tile's first anchor
+  int first;          // the tile's first anchor
+  int set;            // which of the utterance's sets these planes are
 };
 
 // A block for each anchor replaces its logits by q, up to a factor, and writes the plane's terms. q leaves out the
@@ -145,7 +146,7 @@ DEVICE void anchor_softmax(const Problem &p, const AnchorSoftmaxArgs &a) {
   PlaneTerms<W> terms = {0, -W(infinity())};
   if (sums.mass > 0) terms = {1 / sums.mass, sums.offset / sums.mass + W(log1p(sums.mass - 1)) - kPlaneSlack};
   static_cast<PlaneTerms<W> *>(a.planes.terms)[anchor] = terms;
-  p.utterances[b].has_planes = 1;
+  p.utterances[b].plane_sets = a.set + 1;
 }
 
 // A lower bound on the logsumexp of a cell's tokens but its blanks and label, from the values of its two planes.

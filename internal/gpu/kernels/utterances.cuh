@@ -108,6 +108,10 @@ DEVICE void check(const Problem &p, const CheckArgs &a) {
   } else if (p.has_joiner()) {
     for (int t = i; t < frames; t += kCheckThreads) p.computed[b * p.frames + t] = {0, 0};
   }
+  for (int t = i; p.in_sections() && t < frames; t += kCheckThreads) {
+    const int room = p.frames * p.sectioning.band, share = u32(room) / frames;
+    p.sectioning.places[b * p.frames + t] = {b * room + t * share, share};
+  }
 
   if (i > 0) return;
   Utterance &x = p.utterances[b];  // a local copy would take scratch memory on AMD

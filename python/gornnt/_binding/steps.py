@@ -65,12 +65,13 @@ def state_bytes(form: Form, inputs: Sequence[Tensor], indices: Indices, o: Optio
     frame = columns * cell + rows * row + (8 if form.is_joiner or ranges is not None else 0)
     lattice = frames * frame
     reach = max([1, *o.durations, *o.big_blank_durations])
-    if form.is_joiner and ranges is None and o.skip_threshold != 0 and reach <= 16:
+    if form.is_joiner and o.skip_threshold != 0 and reach <= 16:
         # A long lattice is kept in sections. A branch on the shapes would tie a compiled graph to one side.
         smaller: Callable[[int, int], int] = torch.sym_min
         shared = 2 if o.rnnt_type == "constrained" else 1
         cuts = frames // (256 - reach) * reach * columns + columns // (256 - shared) * shared * frames
-        in_sections = 16 * cuts + frames * (2 * row * smaller(columns, 1024) + 8)
+        band = smaller(columns, 1024) if ranges is None else rows
+        in_sections = 16 * cuts + frames * (2 * row * band + 16)
         is_long = smaller(frames * columns // 2**24, 1)
         lattice = is_long * in_sections + (1 - is_long) * lattice
     return 64 + batch * (32 + 4 * columns + lattice)
