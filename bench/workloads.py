@@ -165,7 +165,10 @@ def hard_workloads(paths: Sequence[Path], dtype: torch.dtype) -> list[Workload]:
     """The trained joiner where the bound from two logits is loose: on wrong words, and when it is unsure."""
     capture = _Capture(paths)
     clean = capture.recordings()
-    kinds = {"noisy": capture.recordings(text="_noisy")} if capture.has_noisy_text else {}
+    kinds = {}
+    if capture.has_noisy_text:
+        noisy = capture.recordings(text="_noisy")
+        kinds = {"few-errors": replace(clean, utterances=[*clean.utterances, noisy.utterances[0]]), "noisy": noisy}
     for name, scale in ("unsure", 0.35), ("untrained", 0.01):
         kinds[name] = replace(clean, weight=scale * clean.weight, bias=scale * clean.bias)
     return [

@@ -39,7 +39,7 @@ type Loading struct {
 
 // A Weight describes a section. The kernels write this same layout.
 type Weight struct {
-	backend.Section
+	Section backend.Section
 	// Log is the largest alpha + beta on the edges by which paths enter, or by which they leave if the section's
 	// direction is Beta alone. For an utterance's first section it is the total, or NaN.
 	Log             float64
@@ -148,7 +148,7 @@ func (s *Sections) weigh(sections []backend.Section) {
 	for _, w := range s.steps.Weigh(sections) {
 		state := s.state(w.Section)
 		if state.weight, state.hasComputed = w.Log, w.HasComputed != 0; isOrigin(w.Section) {
-			s.utterances[w.Utterance].total = w.Log
+			s.utterances[w.Section.Utterance].total = w.Log
 		}
 	}
 }

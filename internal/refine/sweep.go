@@ -143,10 +143,10 @@ func (p *pruning) heavy(wave []backend.Section, step int) (kept []backend.Sectio
 	}
 	weights := p.steps.Weigh(known)
 	for _, w := range weights {
-		p.heaviest[w.Utterance] = max(p.heaviest[w.Utterance], w.Log)
+		p.heaviest[w.Section.Utterance] = max(p.heaviest[w.Section.Utterance], w.Log)
 	}
 	for _, w := range weights {
-		if w.Log < p.limit(w.Utterance) {
+		if w.Log < p.limit(w.Section.Utterance) {
 			p.pruned = append(p.pruned, w.Section)
 		} else {
 			kept = append(kept, w.Section)
