@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/gornnt/rnnt"
 )
@@ -120,6 +121,9 @@ func sectionCases() (cases []Case) {
 		proven("sections/edges", func() []model {
 			return []model{
 				edit(ragged, regular, func(m model) { m.withWindows(3) }),
+				edit(shape{[]int{40}, []int{36}, modelVocab, 0}, regular, func(m model) { // the only paths are far from the diagonal
+					copy(m.withWindows(1).windows, slices.Repeat([]int{37, 39}, 36))
+				}),
 				edit(speech, regular, func(m model) { copy(m.withWindows(4).windows, []int{5, 5, 2, 2}) }), // no path
 				edit(speech, rnnt.Options{SkipValidation: true}, func(m model) { m.frames, m.faulty = []int{99, 14}, map[int]bool{0: true} }),
 				edit(speech, tdt, func(m model) { m.options.Omega, m.tokensOnly = 1, true }),

@@ -130,7 +130,7 @@ func (g *gpuBackend) tileRows(p *backend.Problem, logitBytes, rowBytes int) int 
 	if budget == 0 && p.Layout == backend.Ranged {
 		budget = min(max(p.RowCount()*rowBytes/4, 40<<20), 544<<20) // so that it is well below the pruned logits
 	} else if budget == 0 && p.Sectioned() {
-		budget = 200 << 20 // the time goes to the bounds, so larger tiles would gain little
+		budget = 128 << 20 // the time goes to the bounds, so larger tiles would gain little
 	} else if budget == 0 {
 		budget = max(min(planeCells(p)*logitBytes/10, 544<<20), min(24*planeCells(p), 960<<20), 240<<20)
 	}

@@ -4,7 +4,7 @@
 // Every cell starts with upper bounds for scores. A round runs the lattice, and then, for each utterance, computes
 // the rows of the cells that paths are likely to visit, or tightens the bounds with tangent planes, or gives up and
 // computes every row. No decision here can make a result wrong: an utterance is settled only when the survey of its
-// final scores finds no cell above the threshold. Each decision looks at one utterance, so threads and tiles change none.
+// final scores finds no cell above the threshold. Threads and tiles change no decision.
 package refine
 
 import (
@@ -24,14 +24,6 @@ type Steps interface {
 	Apply([]Action, []Survey)
 	// Sweep runs the last lattice pass, when the utterances that are not settled have all their rows.
 	Sweep()
-}
-
-// Unattended is implemented by Steps for which a survey means a costly wait, and that can queue a round without one.
-type Unattended interface {
-	// CanRunUnattended reports whether it can do so for a round of up to that many rows.
-	CanRunUnattended(rows int) bool
-	// RunUnattended is Survey and Apply. The utterances that need some rows take the action, and the others settle.
-	RunUnattended(Thresholds, Action)
 }
 
 // Thresholds are logarithms of occupancies. A cell that reaches Required must be computed. Those that reach
@@ -124,7 +116,7 @@ func (p Policy) Run(steps Steps) error {
 	thresholds := p.thresholds()
 	histories, actions := make([]history, p.Batch), make([]Action, p.Batch)
 	steps.Bound(p.Probes())
-	for first := true; ; first = false {
+	for {
 		surveys, anyOpen, anyWork := steps.Survey(thresholds), false, false
 		for b, s := range surveys {
 			actions[b] = p.decide(s, &histories[b])
@@ -138,39 +130,16 @@ func (p Policy) Run(steps Steps) error {
 		if !anyWork {
 			return nil
 		}
+		widenings := planUnattended(steps, actions, surveys, histories)
 		steps.Apply(actions, surveys)
-		if !anyOpen || first && runUnattended(steps, thresholds, actions, surveys) {
+		if widenings > 0 {
+			runUnattended(steps.(Unattended), thresholds, widenings)
+		}
+		if widenings > 0 || !anyOpen {
 			steps.Sweep()
 			return nil
 		}
 	}
-}
-
-// runUnattended queues all the remaining rounds at once, if the backend can and the first round suggests that they will
-// find little to do. The host then runs ahead while the first rows are computed, and starts backward in good time.
-// These rounds cannot tighten bounds, so an utterance must be short enough that giving up
-// costs little, or have a band as narrow as a clean transcript gives.
-func runUnattended(steps Steps, thresholds Thresholds, actions []Action, surveys []Survey) bool {
-	// A lattice with this many cells for each frame and column is about half a minute of speech.
-	const maxCellsPerLine, narrowBand, widenings = 100, 8, 2
-	left := 0
-	for b, s := range surveys {
-		cells, lines := int(s.Frames)*int(s.Columns), int(s.Frames+s.Columns)
-		if actions[b] == Tighten || actions[b] == Widen && cells > maxCellsPerLine*lines && int(s.Wanted) > narrowBand*lines {
-			return false
-		} else if actions[b] == Widen {
-			left += cells - int(s.Wanted)
-		}
-	}
-	unattended, can := steps.(Unattended)
-	if !can || !unattended.CanRunUnattended(left) {
-		return false
-	}
-	for range widenings {
-		unattended.RunUnattended(thresholds, Widen)
-	}
-	unattended.RunUnattended(thresholds, ComputeAll)
-	return true
 }
 
 // A history is what has been done to an utterance.

@@ -182,6 +182,8 @@ func (s *Sections) sweepExactly() {
 // Survey implements [Steps].
 func (s *Sections) Survey(thresholds Thresholds) []Survey {
 	switch s.wanted = thresholds.Wanted; {
+	case s.layers == 0:
+		s.sweepCorridor()
 	case !s.exactly:
 		s.sweepEnough()
 	case !s.hasExactCuts:

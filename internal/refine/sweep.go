@@ -21,7 +21,9 @@ const (
 	// a second sweep whenever a round lowers the total by less.
 	spareNats = 30
 	// Each round lowers the total by less than the one before. This share of the fall so far is taken to be still to come.
-	fallToCome = 0.35
+	fallToCome = 0.25
+	// Speech seldom strays further than this share of its labels from an even pace.
+	corridorShare = 0.05
 )
 
 // activeSections lists those that the sweeps of the unsettled utterances take.
@@ -31,6 +33,29 @@ func (s *Sections) activeSections() []backend.Section {
 	})
 }
 
+// sweepCorridor is the first sweep. Its bounds are too loose to rule anything out, and it only guides the first anchors.
+// So it keeps to a corridor along the diagonal, and the other sections become a layer with no ceiling, which the next sweep brings back.
+func (s *Sections) sweepCorridor() {
+	inCorridor := func(x backend.Section, _ *sectionState) bool {
+		u := &s.utterances[x.Utterance]
+		reach := 1 + int32(corridorShare*float64(u.columns))
+		return x.Row*u.columns/u.rows-reach <= x.Column && x.Column <= (x.Row+1)*u.columns/u.rows+reach
+	}
+	s.sweep(s.choose(inCorridor), Loading{}, false)
+	layer := s.newLayer()
+	for x, state := range s.all {
+		if !inCorridor(x, state) {
+			*state = sectionState{weight: math.Inf(1), layer: layer}
+		}
+	}
+	// An utterance with a path gets planes next. One with none would be settled, so it needs the whole sweep now.
+	if slices.ContainsFunc(s.utterances, func(u utteranceState) bool { return u.rows > 0 && u.total < -backend.MaxCost }) {
+		s.sweepEnough()
+	} else {
+		s.leaveOutNegligible()
+	}
+}
+
 // sweepEnough sweeps with bounds until no section that is left out could have a wanted cell, and then leaves out more.
 func (s *Sections) sweepEnough() {
 	// The first sweep finds how far the total has fallen, and the second takes what that brings back. If more are needed, pruning was a bad guess.
@@ -38,6 +63,10 @@ func (s *Sections) sweepEnough() {
 		s.sweep(s.activeSections(), Loading{}, n < 2)
 		grown = s.bringBack()
 	}
+	s.leaveOutNegligible()
+}
+
+func (s *Sections) leaveOutNegligible() {
 	layer := s.newLayer()
 	for x, state := range s.all {
 		if u := &s.utterances[x.Utterance]; !u.settled && state.layer == active && !isOrigin(x) && !(state.weight >= s.negligible(u.lowestTotal())) {
@@ -125,7 +154,7 @@ type pruning struct {
 // limit is the weight below which an utterance's sections are pruned.
 func (p *pruning) limit(b int32) float64 {
 	u := &p.utterances[b]
-	if p.exactly || len(u.totalAtLayer) == 0 {
+	if p.exactly {
 		return p.negligible(min(p.heaviest[b], u.floor))
 	}
 	return p.negligible(foresee(u.totalAtLayer[0], p.heaviest[b]))

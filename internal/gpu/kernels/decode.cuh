@@ -44,8 +44,16 @@ DEVICE void trace(const Problem &p, const TraceArgs &a) {
     if (a.durations) a.durations[i] = duration;
     if (a.log_probs) store_cost(p, a.log_probs, i, log_prob);
   };
-  while (is_finite(total) && u < labels && t < p.utterances[b].frames) {
-    const Cell c = Cell::find(p, b, t, u);
+  const Sectioning &s = p.sectioning;
+  const int frames = p.utterances[b].frames;
+  int section = -1, row = -1, column = -1;  // a search of the loaded sections at every step would take most of the time
+  while (is_finite(total) && u < labels && t < frames) {
+    if (p.in_sections() && (s.row_of(t, frames) != row || s.column_of(u, labels) != column)) {
+      row = s.row_of(t, frames);
+      column = s.column_of(u, labels);
+      section = s.find(b, row, column);
+    }
+    const Cell c = p.in_sections() ? Cell::in_section(p, section, b, t, u) : Cell::find(p, b, t, u);
     if (!c.is_loaded) break;
     int best = 0;
     double best_score = -infinity();
