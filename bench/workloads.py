@@ -168,7 +168,10 @@ def hard_workloads(paths: Sequence[Path], dtype: torch.dtype) -> list[Workload]:
     kinds = {}
     if capture.has_noisy_text:
         noisy = capture.recordings(text="_noisy")
-        kinds = {"few-errors": replace(clean, utterances=[*clean.utterances, noisy.utterances[0]]), "noisy": noisy}
+        kinds = {
+            "few-errors": replace(clean, utterances=[*clean.utterances, noisy.utterances[0]]),
+            "noisy": noisy,
+        }
     for name, scale in ("unsure", 0.35), ("untrained", 0.01):
         kinds[name] = replace(clean, weight=scale * clean.weight, bias=scale * clean.bias)
     return [

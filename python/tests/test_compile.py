@@ -1,5 +1,6 @@
 """The custom operators, and torch.compile."""
 
+import itertools
 from functools import partial
 
 import gornnt
@@ -68,8 +69,8 @@ def test_the_formula_holds_for_long_lattices(frames, labels):
     for dtype in (torch.bfloat16, torch.float64):
         inputs = [torch.empty(shape, dtype=dtype) for shape in ((2, frames, 1), (2, labels + 1, 1), (9, 1))]
         targets, lengths = torch.empty(2, labels, dtype=torch.int32), torch.empty(2, dtype=torch.int32)
-        indices = targets, lengths, lengths, None, None
-        for o in options:
+        for o, ranges in itertools.product(options, (None, torch.empty(2, frames, 5, dtype=torch.int32))):
+            indices = targets, lengths, lengths, None, ranges
             problem = native.Problem(JOINER, inputs, indices, o)
             size = native.workspace_size(problem.set_inputs(inputs))[0]
             assert size == steps.state_bytes(JOINER, inputs, indices, o)
