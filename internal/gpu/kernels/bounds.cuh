@@ -15,7 +15,7 @@ namespace rnnt {
 constexpr int kPatchColumns = 16, kPatchGroups = 8, kBoundsThreads = kPatchColumns * kPatchGroups;
 
 struct BoundsArgs {
-  Planes planes;                      // for the kernels that have them
+  Planes planes;  // for the kernels that have them
   // Sections take a launch for each set of planes. All but the last only pass on, in `others`,
   // each cell's best bound on the logsumexp of its other tokens.
   void *others;

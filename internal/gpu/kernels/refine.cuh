@@ -100,7 +100,8 @@ DEVICE void sum_surveys(const Problem &p, const SurveyArgs &a) {
   if (x.stage == kRefining && x.frames > 0) {
     if (!x.has_bounds() || is_poisoned(lattice_total(p, x))) need = kEveryRow;
   }
-  a.surveys[b] = {x.frames, x.labels + 1, x.computed, int(min(totals.wanted, room)) - (outgrows ? 0 : x.computed), need};
+  a.surveys[b] = {x.frames, x.labels + 1, x.computed, int(min(totals.wanted, room)) - (outgrows ? 0 : x.computed),
+                  need};
   if (x.stage == kRefining)
     write_report(p, a.report, b, i64(x.frames) * (x.labels + 1), x.computed,
                  p.viterbi || x.bad_row ? 0 : totals.left_out);

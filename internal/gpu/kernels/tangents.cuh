@@ -88,9 +88,9 @@ constexpr float kPlaneSlack = 0x1p-7f;
 struct AnchorSoftmaxArgs {
   Planes planes;
   void *tile;
-  const int *cells;   // the tile's
-  int first;          // the tile's first anchor
-  int set;            // which of the utterance's sets these planes are
+  const int *cells;  // the tile's
+  int first;         // the tile's first anchor
+  int set;           // which of the utterance's sets these planes are
 };
 
 // A block for each anchor replaces its logits by q, up to a factor, and writes the plane's terms. q leaves out the
