@@ -10,7 +10,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"unsafe"
@@ -67,6 +69,41 @@ func TestImagesHaveTheirTargetsAndAreSmall(t *testing.T) {
 	}
 	if size := len(cudaImage) + len(rocmImage); size >= 8e6 {
 		t.Errorf("the images take %d bytes, and must stay under 8 MB", size)
+	}
+}
+
+// mostStackBytes is how much a kernel may spill. Some of the joiner's give up a few registers so that one more block fits an SM.
+// A lattice's steps are serial and a row pass runs at the speed of memory, so there each spilled register shows.
+func mostStackBytes(kernel string) int {
+	if regexp.MustCompile(`^rnnt_(lattice|viterbi|section|score|gradient|gemm|fused)`).MatchString(kernel) {
+		return 0
+	}
+	return 64
+}
+
+func TestCUDAKernelsKeepTheirValuesInRegisters(t *testing.T) {
+	cuobjdump, path := testtool.Installed(t, "cuda/bin/cuobjdump"), filepath.Join(t.TempDir(), "fatbin")
+	image, err := CUDA()
+	must(t, err)
+	must(t, os.WriteFile(path, image, 0o644))
+	report, err := exec.Command(cuobjdump, "--dump-resource-usage", path).Output()
+	must(t, err)
+	usage := regexp.MustCompile(`Function (\w+):\s+REG:\d+ STACK:(\d+) `)
+	var targets []string
+	for _, section := range strings.Split(string(report), "arch = ")[1:] {
+		target := strings.Fields(section)[0]
+		for _, match := range usage.FindAllStringSubmatch(section, -1) {
+			stack, err := strconv.Atoi(match[2])
+			if must(t, err); stack > mostStackBytes(match[1]) {
+				t.Errorf("on %s, %s keeps %d bytes a thread in memory", target, match[1], stack)
+			}
+			if match[1] == "rnnt_lattice_2" {
+				targets = append(targets, target)
+			}
+		}
+	}
+	if want := CUDATargets[:len(CUDATargets)-1]; !slices.Equal(targets, want) {
+		t.Errorf("the lattice kernel was seen for %v, want %v", targets, want)
 	}
 }
 

@@ -124,7 +124,7 @@ DEVICE void lattice_in_ring(const Problem &p, const LatticeArgs &a) {
     sources[k] =
         sweep.backward ? slot : sweep.slot(source, max(column - du, 0));  // a score is kept at the arc's source
     planes[k] = score_plane(p, used ? k : 0) + sweep.base;
-    if constexpr (K > 2) keep_in_registers(planes[k], ring_back[k]);  // the kernel for 2 arcs has none to spare
+    keep_in_registers(planes[k], ring_back[k]);
   }
 
   double next[Ahead][K];
@@ -144,6 +144,7 @@ DEVICE void lattice_in_ring(const Problem &p, const LatticeArgs &a) {
       x[i / K][i % K] =
           frame + i / K < frames && frame + i / K >= first_frame[i % K] ? next[i / K][i % K] : -infinity();
     fetch();
+    keep_in_one_register(at);  // or each of the ring's addresses below gets a counter, and on Blackwell those spill
 #pragma unroll
     for (int d = 0; d < Ahead; d++) {
       at += 8 * a.threads;

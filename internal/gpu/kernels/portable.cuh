@@ -25,6 +25,8 @@ struct alignas(16) Vec {
 //   load_once(p)           a read of memory that no thread of the launch writes, issued where it stands
 //   keep_in_registers(p, n)
 //                          for an address in global memory and a number, which nvcc would compute again at each use
+//   keep_in_one_register(n)
+//                          for a loop's counter, of which nvcc would keep a copy for each offset that is added to it
 //   min_number, max_number the other argument if one is NaN
 //   min_or_nan, max_or_nan NaN if the first argument is NaN
 //   fast_*                 the hardware's approximations, good to about 2^-22
@@ -54,6 +56,7 @@ DEVICE void barrier_shared() {
 DEVICE u32 shuffle_xor(u32 v, int mask) { return __builtin_amdgcn_ds_bpermute((thread_index() ^ mask) * 4, v); }
 DEVICE Vec load_once(const Vec *p) { return *p; }
 DEVICE void keep_in_registers(const double *&, u32 &) {}
+DEVICE void keep_in_one_register(u32 &) {}
 DEVICE float min_number(float x, float y) { return __builtin_fminf(x, y); }
 DEVICE float max_number(float x, float y) { return __builtin_fmaxf(x, y); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -93,6 +96,7 @@ DEVICE void keep_in_registers(const double *&p, u32 &n) {
   asm("" : "+l"(p), "+r"(n));
   __builtin_assume(__isGlobal(p));
 }
+DEVICE void keep_in_one_register(u32 &n) { asm("" : "+r"(n)); }
 DEVICE float min_number(float x, float y) { return fminf(x, y); }
 DEVICE float max_number(float x, float y) { return fmaxf(x, y); }
 #if __CUDA_ARCH__ >= 800
@@ -132,6 +136,7 @@ DEVICE u32 pack_bfloats(float low, float high) {
 DEVICE void barrier_shared() { barrier(); }
 DEVICE Vec load_once(const Vec *p) { return *p; }
 DEVICE void keep_in_registers(const double *&, u32 &) {}
+DEVICE void keep_in_one_register(u32 &) {}
 DEVICE float min_number(float x, float y) { return x < y || y != y ? x : y; }
 DEVICE float max_number(float x, float y) { return x > y || y != y ? x : y; }
 DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
