@@ -9,11 +9,12 @@ import (
 	"sync"
 )
 
-// ROCmTargets are what the offload bundle has a code object for: those of PyTorch's ROCm build. Each has its own,
+// ROCmTargets are what the offload bundle has a code object for: those of PyTorch's ROCm builds. Each has its own,
 // since a generic target needs code object version 6, which the earlier releases of ROCm 6 do not load.
 var ROCmTargets = []string{
 	"gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950",
-	"gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201",
+	"gfx1030", "gfx1031", "gfx1032", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153",
+	"gfx1200", "gfx1201", "gfx1250",
 }
 
 // ROCmLanes is the width of a wave in a target's code. The compiler fixes it, whatever the runtime reports of the card.

@@ -87,20 +87,26 @@ func (d *decoder) access(s statement, name []string) step {
 	return d.globalAccess(s, f, store)
 }
 
+// takeScale gives the unit of an offset in a register, which on gfx1250 may count whole accesses.
+func takeScale(s statement, f format) uint64 {
+	_, scaled := s.take("scale_offset")
+	return choose(1, uint64(f.bytes), scaled)
+}
+
 func (d *decoder) scalarLoad(s statement, f format) step {
 	s.wantOperands(3)
 	out, base := d.registers(s.operands[0], scalars, f.registers()), d.registers(s.operands[1], scalars, 2)
-	index, offset := d.operand(s.operands[2], wordKind), uint64(s.takeNumber("offset"))
+	index, offset, scale := d.operand(s.operands[2], wordKind), uint64(s.takeNumber("offset")), takeScale(s, f)
 	return func(w *wave) {
 		// A card drops the low bits of a misaligned address.
-		data := w.memory.at((base.uniform(w)+index.uniform(w)+offset)&^uint64(min(f.bytes, 4)-1), f.bytes, false)
+		data := w.memory.at((base.uniform(w)+scale*index.uniform(w)+offset)&^uint64(min(f.bytes, 4)-1), f.bytes, false)
 		for i := range out.count {
 			w.s[out.index+i] = f.load(data, i, 0)
 		}
 	}
 }
 
-// globalAccess has a 64-bit address in each lane, or a scalar one and a 32-bit offset in each lane.
+// globalAccess has a 64-bit address in each lane, or a scalar one and a 32-bit offset in each lane, which gfx1250 takes as signed.
 func (d *decoder) globalAccess(s statement, f format, store bool) step {
 	s.wantOperands(3)
 	dataText, addressText := s.operands[0], s.operands[1]
@@ -108,10 +114,14 @@ func (d *decoder) globalAccess(s statement, f format, store bool) step {
 		dataText, addressText = addressText, dataText
 	}
 	var base, address operand
+	scale := uint64(1)
 	if s.operands[2] == "off" {
 		address = d.registers(addressText, vectors, 2)
 	} else {
 		base, address = d.registers(s.operands[2], scalars, 2), d.registers(addressText, vectors, 1)
+		if scale = takeScale(s, f); d.generation == gfx125 {
+			address.size, address.signExtend = 32, true
+		}
 	}
 	data, offset := d.registers(dataText, vectors, f.registers()), uint64(s.takeNumber("offset"))
 	return func(w *wave) {
@@ -122,7 +132,7 @@ func (d *decoder) globalAccess(s statement, f format, store bool) step {
 		address.read(w, addresses, active)
 		start := base.uniform(w) + offset
 		for l := range eachLane(active) {
-			f.move(w, w.memory.at(start+addresses[l], f.bytes, store), data.index, l, store)
+			f.move(w, w.memory.at(start+scale*addresses[l], f.bytes, store), data.index, l, store)
 		}
 	}
 }

@@ -11,7 +11,8 @@ var ignoredPrefixes = []string{
 	"s_nop", "v_nop", "s_wait", "s_delay_alu", "s_clause", "s_sleep", "s_setprio", "s_inst_prefetch", "s_set_inst_prefetch_distance",
 	"buffer_gl0_inv", "buffer_gl1_inv", "buffer_inv", "buffer_wb", "global_inv", "global_wb",
 	"s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)",
-	"s_barrier_signal -1", // s_barrier_wait stands for both
+	"s_barrier_signal -1",                                  // s_barrier_wait stands for both
+	"s_setreg_imm32_b32 hwreg(HW_REG_WAVE_MODE, 25, 1), 1", // how gfx1250 repeats an access after a page fault
 }
 
 func ignored(text string) bool {

@@ -22,6 +22,10 @@ func (d *decoder) decode(text string) step {
 	if ignored(text) {
 		return nil
 	}
+	// On gfx1250 this field is not 0 if blocks are launched in clusters, which ours never are.
+	if register, ok := unwrap(text, "s_getreg_b32 ", ", hwreg(HW_REG_IB_STS2, 6, 4)"); ok {
+		text = "s_mov_b32 " + register + ", 0"
+	}
 	if first, second, dual := strings.Cut(text, " :: "); dual {
 		return compute(slices.Concat(d.arithmetic(parse(first)), d.arithmetic(parse(second))))
 	}
@@ -139,7 +143,7 @@ func (d *decoder) bind(s statement, f form) part {
 	if f.accumulates && len(texts) > 0 {
 		texts = append(texts, texts[0])
 	}
-	if strings.Contains(s.name, "bitop3") {
+	if strings.Contains(s.name, "bitop") {
 		table, present := s.take("bitop3")
 		if !present {
 			table = "0"

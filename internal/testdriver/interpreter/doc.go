@@ -1,4 +1,4 @@
-// Package interpreter runs AMD machine code on the host, for tests. It takes gfx9 to gfx12 code
+// Package interpreter runs AMD machine code on the host, for tests. It takes gfx9 to gfx12.5 code
 // objects, with llvm-objdump as its decoder.
 //
 // It is strict where a card is lenient. An instruction or modifier that it does not know fails the

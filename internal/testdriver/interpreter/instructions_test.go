@@ -71,6 +71,8 @@ func TestInstructions(t *testing.T) {
 		{9, 64, "v_mov_b64 v[8:9], 0x80000000", 0},
 		{9, 64, "v_mov_b64 v[8:9], -2", 0xffffffff},
 		{9, 64, "v_ashrrev_i64 v[8:9], 0, 0x80000000", 0xffffffff},
+		{gfx125, 32, "v_add_f64_e32 v[8:9], 0xbfe62e42fee00000, 0", 0xbfe62e42},
+		{gfx125, 32, "v_ashrrev_i64 v[8:9], 0, lit64(0x80000000)", 0},
 		{9, 64, "s_movk_i32 s4, 0xfff0; s_addk_i32 s4, 0x8000; v_mov_b32 v9, s4", 0xffff7ff0},
 
 		// Integers.
@@ -81,6 +83,10 @@ func TestInstructions(t *testing.T) {
 		{9, 64, "v_mul_hi_u32 v9, -1, -1", 0xfffffffe},
 		{9, 64, "v_mul_hi_i32 v9, -1, 2", 0xffffffff},
 		{9, 64, "v_mad_i64_i32 v[8:9], vcc, -2, 3, 5", 0xffffffff},
+		{gfx125, 32, "v_mad_nc_i64_i32 v[8:9], -2, 3, 5", 0xffffffff},
+		{gfx125, 32, "v_mad_nc_u64_u32 v[8:9], -2, 3, 6", 3},
+		{gfx125, 32, "v_mul_u64_e32 v[8:9], 0x180000000, 6", 9},
+		{gfx125, 32, "v_dual_mov_b32 v1, 0 :: v_dual_bitop2_b32 v9, 12, 10 bitop3:0x14", 6},
 		{9, 64, "v_bfe_i32 v9, 0xa50, 4, 8", 0xffffffa5},
 		{9, 64, "v_lshlrev_b32 v9, 33, 1", 2},
 		{9, 64, "v_perm_b32 v9, 0x84030201, 0xa0b0c0d, 0xb0c0401", 0xff00010c},
@@ -126,6 +132,8 @@ func TestInstructions(t *testing.T) {
 		// Memory.
 		{9, 64, "s_load_dwordx2 s[4:5], s[0:1], 0x6; v_mov_b32 v9, s5", 0x8b8a8988},
 		{9, 64, "v_mov_b32 v1, 8; global_load_sshort v9, v1, s[0:1] offset:-2", 0xffff8786},
+		{gfx125, 32, "v_mov_b32 v1, -1; global_load_b32 v9, v1, s[0:1] offset:8 scale_offset", 0x87868584},
+		{gfx125, 32, "s_mov_b32 s4, 1; s_load_b64 s[4:5], s[0:1], s4 offset:0x0 scale_offset; v_mov_b32 v9, s4", 0x8b8a8988},
 		{11, 32, "v_mov_b32 v1, 0; global_load_d16_hi_b16 v9, v1, s[0:1]", 0x81800000 | junk&0xffff},
 		{9, 64, "v_mov_b32 v1, 4; ds_write2st64_b32 v1, v1, v0 offset1:2; ds_read2_b32 v[8:9], v1 offset1:128", 63},
 		{11, 32, "v_mov_b32 v1, 0; v_mov_b32 v2, 0x12345678; ds_store_b16_d16_hi v1, v2; ds_load_u8 v9, v1 offset:1", 0x12},

@@ -110,6 +110,9 @@ func readKernels(object []byte) (kernels []*kernel, err error) {
 	return kernels, err
 }
 
+// gfx125 stands for gfx1250's generation, 12.5. The others are whole numbers.
+const gfx125 = 125
+
 var targetName = regexp.MustCompile(`amdgcn-amd-amdhsa--gfx(9|1[0-2])[0-9a-f]{2}`)
 
 // load decodes every instruction of a code object, whether or not it will run.
@@ -123,6 +126,9 @@ func load(object []byte) ([]*kernel, error) {
 		return nil, errors.New("the code object is not for gfx9 to gfx12")
 	}
 	generation, _ := strconv.Atoi(string(target[1])) // the pattern has only digits there
+	if bytes.HasSuffix(target[0], []byte("gfx1250")) {
+		generation = gfx125
+	}
 	listing, err := disassemble(object)
 	if err != nil {
 		return nil, err

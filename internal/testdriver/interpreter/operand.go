@@ -105,7 +105,9 @@ func (d *decoder) operand(text string, k kind) operand {
 	text, extended = unwrap(text, "sext(", ")")
 
 	var o operand
-	if isConstant() {
+	if literal, ok := unwrap(text, "lit64(", ")"); ok { // 64 bits, of which the high half is 0
+		o.value = uint64(parseNumber(literal))
+	} else if isConstant() {
 		o.value = constantOf(text, k)
 	} else {
 		name, part, isHalf := strings.Cut(text, ".")
@@ -125,7 +127,8 @@ func (d *decoder) operand(text string, k kind) operand {
 	return o
 }
 
-// constantOf gives a constant's bits. Small numbers are inline, and hexadecimal ones are 32-bit literals.
+// constantOf gives a constant's bits. Small numbers are inline, and hexadecimal ones are literals: of 32 bits if they fit,
+// and else of 64, which only gfx1250 has.
 func constantOf(text string, k kind) uint64 {
 	if strings.Contains(text, ".") {
 		x, err := strconv.ParseFloat(text, 64)
@@ -140,7 +143,7 @@ func constantOf(text string, k kind) uint64 {
 		return uint64(math.Float32bits(float32(x)))
 	}
 	n := parseNumber(text)
-	if k.bits == 64 && strings.HasPrefix(text, "0x") && n <= math.MaxUint32 {
+	if k.bits == 64 && strings.HasPrefix(text, "0x") && uint64(n) <= math.MaxUint32 {
 		if k.float {
 			n <<= 32
 		} else if k.signed {

@@ -18,6 +18,7 @@ type statement struct {
 // respell removes the differences between the generations' names for one instruction.
 var respell = strings.NewReplacer(
 	"v_dual_", "v_", "_nc_", "_", "_num_", "_", "v_mad_co_", "v_mad_",
+	"v_mad_nc_", "v_mad_nc_", // unlike v_mad_u64_u32, this has no operand for a carry
 	"v_add_co_ci_", "v_addc_co_", "v_sub_co_ci_", "v_subb_co_", "v_subrev_co_ci_", "v_subbrev_co_",
 	"s_add_co_ci_", "s_addc_", "s_sub_co_ci_", "s_subb_", "s_add_co_", "s_add_", "s_sub_co_", "s_sub_", "s_addk_co_", "s_addk_",
 	"ds_read", "ds_load", "ds_write", "ds_store", "_2addr_stride64", "2st64", "_2addr", "2",
@@ -84,6 +85,9 @@ func (s statement) wantModifiersUsed() {
 }
 
 func parseNumber(text string) int64 {
+	if bits, err := strconv.ParseUint(text, 0, 64); err == nil {
+		return int64(bits)
+	}
 	n, err := strconv.ParseInt(text, 0, 64)
 	if err != nil {
 		failf("%q is not a number", text)

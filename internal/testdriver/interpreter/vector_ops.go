@@ -58,6 +58,9 @@ var vectorOps = join(
 		"mad_i32_i24":    op3(func(a, b, c int32) int32 { return int32(low24(a)*low24(b)) + c }),
 		"mad_u32_u16":    op3(func(a, b uint16, c uint32) uint32 { return uint32(a)*uint32(b) + c }),
 		"mad_i32_i16":    op3(func(a, b int16, c int32) int32 { return int32(a)*int32(b) + c }),
+		"mul_u64":        op2(multiply[uint64]),
+		"mad_nc_u64_u32": op3(func(a, b uint32, c uint64) uint64 { return uint64(a)*uint64(b) + c }),
+		"mad_nc_i64_i32": op3(func(a, b int32, c int64) int64 { return int64(a)*int64(b) + c }),
 		"mad_u64_u32": flagged3(func(a, b uint32, c uint64) (uint64, bool) {
 			sum := uint64(a)*uint64(b) + c
 			return sum, sum < c
@@ -193,6 +196,7 @@ func bitOps[T uint16 | uint32 | uint64]() table {
 		"xor3":    op3(func(a, b, c T) T { return a ^ b ^ c }),
 		"and_or":  op3(func(a, b, c T) T { return a&b | c }),
 		"bfi":     op3(func(mask, b, c T) T { return mask&b | c&^mask }),
+		"bitop2":  op3(func(a, b T, table uint32) T { return truthTable(a, b, 0, table) }),
 		"bitop3":  op4(truthTable[T]),
 		"lshlrev": op2(shiftLeftRev[T]),
 		"lshrrev": op2(shiftRightRev[T]),
