@@ -31,6 +31,10 @@ func tangentCases() (cases []Case) {
 			return []model{planes(dtype, speech, tdt, rnnt.Joiner{Dropout: 0.1, AdapterDropout: 0.1}, 12).withIntruder(6, 7).spreadOver(72)}
 		}))
 	}
+	// Hopper's kernel takes a round of more rows than the budget holds in several launches, before the host knows how many there are.
+	cases = append(cases, modelCase("planes/a round in several launches", func() []model {
+		return []model{planes(rnnt.BF16, shape{[]int{40}, []int{17}, modelVocab, 0}, regular, rnnt.Joiner{MemoryBudget: 1}, 1)}
+	}, (*problem).checkLoss))
 	for _, durations := range [][]int{{0, 1}, {0, 1, 2, 3, 4, 5}} {
 		cases = append(cases, quick(modelCase(fmt.Sprint("planes/tiny/", len(durations), " durations"), func() []model {
 			return []model{planes(rnnt.BF16, shape{[]int{6}, []int{2}, modelVocab, 0}, rnnt.Options{Durations: durations}, rnnt.Joiner{}, certain)}

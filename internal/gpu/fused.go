@@ -44,10 +44,12 @@ func (q *queue) fusedScore(l cellList) {
 	})
 }
 
-// fusedScoreWithDeviceCount is pass 1 for a list that fits in one launch, and whose length the host does not know.
-func (q *queue) fusedScoreWithDeviceCount() {
-	args := fusedArgs{cells: q.scratch.cells, listEnd: listEnd{end: q.listEnd()}, rows: int32(q.p.RowCount()), blocks: int32(q.info.SMs)}
-	q.launchFusedScore(args, grid{blocks: q.info.SMs})
+// fusedScoreWithDeviceCount is pass 1 for a list of at most maxRows, whose length the host does not know.
+func (q *queue) fusedScoreWithDeviceCount(maxRows int) {
+	_, room := q.forwardRoom()
+	q.eachTile(cellList{rows: maxRows, end: q.listEnd()}, room, func(t tile) {
+		q.launchFusedScore(fusedArgs{cells: t.cells, listEnd: t.listEnd, rows: t.count, blocks: int32(q.info.SMs)}, grid{blocks: q.info.SMs})
+	})
 }
 
 func (q *queue) launchFusedScore(args fusedArgs, rows grid) {

@@ -145,18 +145,20 @@ func (q *refinement) Apply(actions []refine.Action, surveys []refine.Survey) {
 
 // CanRunUnattended implements [refine.Unattended]. Only Hopper's kernel can size its own work.
 func (q *refinement) CanRunUnattended(rows int) bool {
+	// A round launches for the most rows that it could have, and a launch past the list's end still takes microseconds.
+	const maxLaunches = 4
 	normalizers, room := q.forwardRoom()
-	return q.scratch.fused && rows <= room && q.info.SMs*kFusedRows <= normalizers
+	return q.scratch.fused && rows <= maxLaunches*room && q.info.SMs*kFusedRows <= normalizers
 }
 
-func (q *refinement) RunUnattended(thresholds refine.Thresholds, action refine.Action) {
+func (q *refinement) RunUnattended(thresholds refine.Thresholds, action refine.Action, rows int) {
 	s := &q.scratch
 	q.lattice(true)
 	q.surveyFrames(thresholds, true)
 	sumSurveysKernel.launch(q.queue, grid{blocks: q.p.Batch}, surveyArgs{frames: s.frameSurveys, surveys: s.surveys, report: q.report()})
 	q.applyActions(slices.Repeat([]refine.Action{action}, q.p.Batch), applyActionsArgs{surveys: s.surveys})
 	q.listCells(0)
-	q.fusedScoreWithDeviceCount()
+	q.fusedScoreWithDeviceCount(rows)
 }
 
 // surveyFrames surveys the cells that the planes hold. Unless it is the first, it adds to the survey of others.

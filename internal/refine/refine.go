@@ -130,10 +130,10 @@ func (p Policy) Run(steps Steps) error {
 		if !anyWork {
 			return nil
 		}
-		widenings := planUnattended(steps, actions, surveys, histories)
+		widenings, rows := planUnattended(steps, actions, surveys, histories)
 		steps.Apply(actions, surveys)
 		if widenings > 0 {
-			runUnattended(steps.(Unattended), thresholds, widenings)
+			runUnattended(steps.(Unattended), thresholds, widenings, rows)
 		}
 		if widenings > 0 || !anyOpen {
 			steps.Sweep()

@@ -5,8 +5,8 @@ package refine
 type Unattended interface {
 	// CanRunUnattended reports whether it can do so for a round of up to that many rows.
 	CanRunUnattended(rows int) bool
-	// RunUnattended is Survey and Apply. The utterances that need some rows take the action, and the others settle.
-	RunUnattended(Thresholds, Action)
+	// RunUnattended is Survey and Apply for such a round. The utterances that need some rows take the action, and the others settle.
+	RunUnattended(thresholds Thresholds, action Action, rows int)
 }
 
 const (
@@ -19,16 +19,17 @@ const (
 )
 
 // planUnattended returns how many widenings to queue after this round's actions, or 0 if the host must go on deciding.
+// It also returns the most rows that one of them could compute.
 //
 // Unattended rounds cannot tighten bounds. So an utterance must have its planes already, or a first band from which paths seldom
 // escape, or be so short that all its rows cost little. If an eighth of the utterances get planes, the transcripts are
 // noisy or the model is unsure. The others would soon need theirs, so their actions are changed to get them now.
-func planUnattended(steps Steps, actions []Action, surveys []Survey, histories []history) (widenings int) {
+func planUnattended(steps Steps, actions []Action, surveys []Survey, histories []history) (widenings, rows int) {
 	unattended, can := steps.(Unattended)
 	if !can {
-		return 0
+		return 0, 0
 	}
-	open, tightened, rows := 0, 0, 0
+	open, tightened := 0, 0
 	for b, s := range surveys {
 		if actions[b] == Tighten {
 			tightened++
@@ -38,7 +39,7 @@ func planUnattended(steps Steps, actions []Action, surveys []Survey, histories [
 		}
 	}
 	if open == 0 {
-		return 0
+		return 0, 0
 	}
 	anyLong, anyAtRisk := false, false
 	for b, s := range surveys {
@@ -52,7 +53,7 @@ func planUnattended(steps Steps, actions []Action, surveys []Survey, histories [
 		}
 	}
 	if anyAtRisk || !unattended.CanRunUnattended(rows) {
-		return 0
+		return 0, 0
 	}
 	// A round that finds nothing to do still takes its launches, which only a long lattice can hide.
 	if widenings = 2; anyLong {
@@ -61,13 +62,13 @@ func planUnattended(steps Steps, actions []Action, surveys []Survey, histories [
 	if tightened > 0 { // those have yet to get their first rows
 		widenings++
 	}
-	return widenings
+	return widenings, rows
 }
 
-func runUnattended(steps Unattended, thresholds Thresholds, widenings int) {
+func runUnattended(steps Unattended, thresholds Thresholds, widenings, rows int) {
 	for range widenings {
-		steps.RunUnattended(thresholds, Widen)
+		steps.RunUnattended(thresholds, Widen, rows)
 		thresholds.Wanted -= marginGrowth
 	}
-	steps.RunUnattended(thresholds, ComputeAll)
+	steps.RunUnattended(thresholds, ComputeAll, rows)
 }

@@ -23,7 +23,9 @@ func (d *device) Survey(Thresholds) []Survey {
 	return d.surveys
 }
 
-func (d *device) RunUnattended(_ Thresholds, action Action) { d.queued = append(d.queued, action) }
+func (d *device) RunUnattended(_ Thresholds, action Action, _ int) {
+	d.queued = append(d.queued, action)
+}
 
 // Apply lets the first rows be enough.
 func (d *device) Apply(actions []Action, _ []Survey) {

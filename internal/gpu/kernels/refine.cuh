@@ -172,7 +172,10 @@ DEVICE void remove_bounds(const Problem &p, const RemoveBoundsArgs &a) {
   Utterance &x = p.utterances[c.b];
   if (a.for_anchors && !(x.tightens && x.computed > 0)) return;
   if (!a.for_anchors && c.t == 0 && c.u == 0) x.stage = kComplete;
-  if (c.valid() && !p.computed[c.b * p.frames + c.t].has(c.u)) remove_arcs(p, c.slot);
+  if (!c.valid()) return;
+  // Neighbouring threads take an anti-diagonal, along which the scores are stored.
+  const int t = u32(c.t + c.frames - u32(c.u) % c.frames) % c.frames;
+  if (!p.computed[c.b * p.frames + t].has(c.u)) remove_arcs(p, Cell::find(p, c.b, t, c.u).slot);
 }
 
 }  // namespace rnnt
