@@ -74,7 +74,7 @@ type Joiner struct {
 	TF32 bool
 	// NegativeSlope is LeakyReLU's slope below 0, and 0 stands for 0.01. For a slope of 0, use ReLU.
 	NegativeSlope float64
-	// Report is written by [Loss], [Forward], [Align], [AlignLabels] and [Posteriors]. [Backward] ignores it.
+	// Report is written by [Loss], [Forward], [Align], [AlignLabels], [Posteriors] and [Divergence]. [Backward] ignores it.
 	Report Report
 
 	forced backend.Sectioning // see backend.ForceSections

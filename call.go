@@ -139,14 +139,17 @@ func newCall(b *Batch, o *Options) *call { return new(call).check(b, o) }
 func newForwardCall(b *Batch, o *Options) *call {
 	c := newCall(b, o)
 	if c.Joiner != nil {
-		r := &b.Joiner.Report
-		c.Joiner.Report = backend.Report{
-			Cells:      c.optionalOutput("report_cells", r.Cells, I64, "(B)", c.Batch),
-			Computed:   c.optionalOutput("report_computed", r.Computed, I64, "(B)", c.Batch),
-			ErrorBound: c.optionalOutput("report_error_bound", r.ErrorBound, c.costType(), "(B)", c.Batch),
-		}
+		c.Joiner.Report = c.report(&b.Joiner.Report, c.costType())
 	}
 	return c
+}
+
+func (c *call) report(r *Report, costType DType) backend.Report {
+	return backend.Report{
+		Cells:      c.optionalOutput("report_cells", r.Cells, I64, "(B)", c.Batch),
+		Computed:   c.optionalOutput("report_computed", r.Computed, I64, "(B)", c.Batch),
+		ErrorBound: c.optionalOutput("report_error_bound", r.ErrorBound, costType, "(B)", c.Batch),
+	}
 }
 
 // check checks what every function takes.
@@ -219,9 +222,9 @@ func (c *call) thresholds(chosen *float64) (backward, forward float64) {
 	return backward, min(forward, backward)
 }
 
-// gradients checks the outputs of Backward.
-func (c *call) gradients(g *Gradients) (out backend.Gradients) {
-	dtype, j := DType(c.DType), c.Joiner
+// gradients checks the outputs of Backward, which must have that type.
+func (c *call) gradients(g *Gradients, dtype DType) (out backend.Gradients) {
+	j := c.Joiner
 	has := "logits"
 	if j != nil {
 		has = "a joiner"

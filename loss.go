@@ -15,7 +15,7 @@ func Loss(ctx context.Context, b Batch, o Options, costs Tensor, grads Gradients
 	out, wanted := c.costs(costs), grads != (Gradients{})
 	var g backend.Gradients
 	if wanted {
-		g = c.gradients(&grads)
+		g = c.gradients(&grads, DType(c.DType))
 	}
 	var w Workspace
 	err := w.run(ctx, c, produce, func(d backend.Backend, p *backend.Problem) error {
@@ -57,7 +57,7 @@ func Backward(ctx context.Context, w *Workspace, b Batch, o Options, upstream Te
 		upstream, layout, n := c.costShape(upstream)
 		up = c.input("the upstream gradient", upstream, []DType{c.costType()}, layout, n)
 	}
-	out, s := c.gradients(&grads), consume
+	out, s := c.gradients(&grads, DType(c.DType)), consume
 	if !out.Logits.Absent() && out.Logits == c.Logits {
 		s = exhaust
 	}

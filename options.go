@@ -16,6 +16,7 @@ const (
 	Sum        = Reduction(backend.Sum)        // their sum
 	Mean       = Reduction(backend.Mean)       // their sum over the batch size
 	MeanVolume = Reduction(backend.MeanVolume) // their sum over the summed label counts, or over 1 if that is 0
+	MeanCell   = Reduction(backend.MeanCell)   // in [Divergence], in place of MeanVolume: likewise over the cells' summed weights
 )
 
 // Topology says where a label leads in the lattice.

@@ -71,8 +71,8 @@ const (
 	exhaust // consumes it, and writes over the logits that another Backward would need
 )
 
-// run lends the Workspace's memory to c while do runs.
-func (w *Workspace) run(ctx context.Context, c *call, s step, do func(backend.Backend, *backend.Problem) error) error {
+// acquire marks the Workspace as busy, unless the call cannot be made.
+func (w *Workspace) acquire(ctx context.Context, c *call) error {
 	switch {
 	case c.err != nil:
 		return c.err
@@ -82,6 +82,14 @@ func (w *Workspace) run(ctx context.Context, c *call, s step, do func(backend.Ba
 		return invalidf("the workspace is nil: use new(Workspace)")
 	case w.busy.Swap(true):
 		return errBusy
+	}
+	return nil
+}
+
+// run lends the Workspace's memory to c while do runs.
+func (w *Workspace) run(ctx context.Context, c *call, s step, do func(backend.Backend, *backend.Problem) error) error {
+	if err := w.acquire(ctx, c); err != nil {
+		return err
 	}
 	defer w.busy.Store(false)
 

@@ -88,7 +88,7 @@ func TestCalls(t *testing.T) {
 	program := compile(t, "calls.c", "cc", "-std=c99")
 	drivers := func(t *testing.T) string { return "LD_LIBRARY_PATH=" + standin.Dir(t, 32) }
 	for deviceType, device := range []string{"cpu", "cuda", "rocm"} {
-		for _, name := range []string{"functions", "options", "joiner", "layouts", "scores", "refusals", "newer caller", "threads", "fork"} {
+		for _, name := range []string{"functions", "options", "joiner", "divergence", "layouts", "scores", "refusals", "newer caller", "threads", "fork"} {
 			t.Run(device+"/"+name, func(t *testing.T) {
 				var env []string
 				if device != "cpu" {
@@ -187,10 +187,16 @@ func TestTheLibraryNeedsLibcAndExportsTheHeader(t *testing.T) {
 	}
 }
 
-// TestTheManual runs the program of docs/guides/c.md with the page's own commands.
+// TestTheManual runs each page's program with the commands of docs/guides/c.md.
 func TestTheManual(t *testing.T) {
-	page, dir := read(t, "../docs/guides/c.md"), t.TempDir()
-	block := func(language, holding string) string {
+	for _, name := range []string{"guides/c.md", "reference/divergence.md"} {
+		t.Run(name, func(t *testing.T) { runProgramOf(t, read(t, "../docs/"+name)) })
+	}
+}
+
+func runProgramOf(t *testing.T, page string) {
+	guide, dir := read(t, "../docs/guides/c.md"), t.TempDir()
+	block := func(page, language, holding string) string {
 		for _, match := range regexp.MustCompile("(?ms)^```"+language+"\n(.*?)^```").FindAllStringSubmatch(page, -1) {
 			if strings.Contains(match[1], holding) {
 				return match[1]
@@ -199,11 +205,11 @@ func TestTheManual(t *testing.T) {
 		t.Fatalf("the page has no %s block with %q", language, holding)
 		return ""
 	}
-	must(t, os.WriteFile(filepath.Join(dir, "main.c"), []byte(block("c", "int main")), 0o644))
+	must(t, os.WriteFile(filepath.Join(dir, "main.c"), []byte(block(page, "c", "int main")), 0o644))
 	include, err := os.Getwd()
 	must(t, err)
 	env := []string{"RNNT_INCLUDE=" + include, "RNNT_LIB=" + filepath.Dir(library(t))}
-	if got, want := run(t, env, "sh", "-ec", `cd "$0"`+"\n"+block("sh", "main.c"), dir), block("text", ""); got != want {
+	if got, want := run(t, env, "sh", "-ec", `cd "$0"`+"\n"+block(guide, "sh", "main.c"), dir), block(page, "text", ""); got != want {
 		t.Errorf("the program prints\n%s\nand the page says\n%s", got, want)
 	}
 }

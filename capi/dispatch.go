@@ -65,6 +65,9 @@ func dispatch(ctx context.Context, call *C.shim_call) (err error) {
 	if call.function == C.SHIM_CHECK_GEMM {
 		return checkGEMM(c.device)
 	}
+	if call.function == C.SHIM_DIVERGENCE || call.function == C.SHIM_DIVERGENCE_SIZE {
+		return dispatchDivergence(ctx, &c, call)
+	}
 	batch, options, w := c.batch(&call.problem), c.options(&call.problem), c.workspace(&call.workspace)
 	names := parameters[call.function]
 	first, second, grads := c.tensor(names[0], &call.first), c.tensor(names[1], &call.second), c.gradients(&call.gradients, &call.problem)

@@ -19,13 +19,15 @@ const (
 // isInterruptible reports whether the caller has a check, and the call is worth checking.
 func isInterruptible(call *C.shim_call) bool {
 	p := &call.problem
-	if p.device_type != C.RNNT_CPU || call.function == C.SHIM_SIZE || call.interrupt == nil || call.interrupt.check == nil {
+	onlySizes := call.function == C.SHIM_SIZE || call.function == C.SHIM_DIVERGENCE_SIZE
+	if p.device_type != C.RNNT_CPU || onlySizes || call.interrupt == nil || call.interrupt.check == nil {
 		return false
 	}
 	// Shapes have not been checked yet. Bad ones are refused either way.
 	const cellWork, productsPerLogit = 64, 8
 	size := func(t *C.rnnt_tensor, axis int) float64 { return float64(t.shape[axis]) }
-	rowWork := size(&p.weight, 0)*(1+size(&p.weight, 1)/productsPerLogit) + size(&p.weight, 1) + cellWork
+	hidden := size(&p.weight, 1) + size(&call.teacher.weight, 1)
+	rowWork := size(&p.weight, 0)*(1+hidden/productsPerLogit) + hidden + cellWork
 	work := size(&p.encoder_out, 0) * size(&p.encoder_out, 1) * size(&p.predictor_out, 1) * rowWork
 	if last := int(p.logits.rank) - 1; last >= 0 && last < len(p.logits.shape) {
 		work = size(&p.logits, last) + cellWork

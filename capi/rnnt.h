@@ -33,8 +33,9 @@ typedef enum rnnt_status {
 
 enum { RNNT_CPU = 0, RNNT_CUDA = 1, RNNT_ROCM = 2 };
 enum { RNNT_F32 = 1, RNNT_F16 = 2, RNNT_BF16 = 3, RNNT_F64 = 4, RNNT_I32 = 5, RNNT_I64 = 6 };
-/* RNNT_MEAN divides the sum by B, and RNNT_MEAN_VOLUME by the summed label counts (at least 1). */
-enum { RNNT_NONE = 0, RNNT_SUM = 1, RNNT_MEAN = 2, RNNT_MEAN_VOLUME = 3 };
+/* RNNT_MEAN divides the sum by B, and RNNT_MEAN_VOLUME by the summed label counts (at least 1). RNNT_MEAN_CELL, since version 3,
+ * takes the place of RNNT_MEAN_VOLUME in rnnt_divergence. It divides by the cells' summed weights, and gives 0 if those are 0. */
+enum { RNNT_NONE = 0, RNNT_SUM = 1, RNNT_MEAN = 2, RNNT_MEAN_VOLUME = 3, RNNT_MEAN_CELL = 4 };
 enum { RNNT_REGULAR = 0, RNNT_MODIFIED = 1, RNNT_CONSTRAINED = 2 };
 /* A joiner's activations, as PyTorch defines them. Those from RNNT_GELU on came with version 2. */
 enum { RNNT_TANH = 0, RNNT_RELU = 1, RNNT_SIGMOID = 2, RNNT_GELU = 3, RNNT_GELU_TANH = 4, RNNT_SILU = 5, RNNT_LEAKY_RELU = 6, RNNT_IDENTITY = 7 };
@@ -134,6 +135,16 @@ typedef struct rnnt_gradients {
   rnnt_tensor label_scores;
 } rnnt_gradients;
 
+/* Since version 3. A cell's weight in rnnt_divergence: the probability that the teacher's paths visit it, or 1. */
+enum { RNNT_OCCUPANCY = 0, RNNT_UNIFORM = 1 };
+
+typedef struct rnnt_divergence_options {
+  size_t size;        /* sizeof(rnnt_divergence_options) */
+  double temperature; /* divides both joiners' logits, but not those behind the occupancy; 0 stands for 1 */
+  int32_t weights;    /* RNNT_OCCUPANCY or RNNT_UNIFORM */
+  int32_t symmetric;  /* take the mean of both directions, in each of which the teacher's side is a constant */
+} rnnt_divergence_options;
+
 /* The library's RNNT_ABI_VERSION. */
 int32_t rnnt_abi_version(void);
 
@@ -176,6 +187,23 @@ rnnt_status rnnt_check_gemm(const rnnt_problem *problem);
 /* Since version 2. Chooses ranges, RNNT_I64 and (B, T, S) with S from 1 to U+1, as k2's get_rnnt_prune_ranges does. The problem has
  * lengths, rnnt_type, and in blank_scores and label_scores each arc's occupancy, as RNNT_F32 or RNNT_F64. Bad lengths are clamped. */
 rnnt_status rnnt_prune_ranges(const rnnt_problem *problem, const rnnt_tensor *ranges);
+
+/* Since version 3. As rnnt_workspace_size, for rnnt_divergence. state_bytes is 0, since nothing is kept between calls. */
+rnnt_status rnnt_divergence_workspace_size(const rnnt_problem *student, const rnnt_problem *teacher, const rnnt_divergence_options *options,
+                                           rnnt_workspace *workspace);
+
+/* Since version 3. An utterance costs the sum over its cells of weight x KL(teacher's softmax || student's softmax).
+ *
+ * Both problems have a joiner, and no ranges. They agree in device, B, T, U+1, V, blank, durations, big blanks, hat, lengths and labels.
+ * Each has its own H, type, activation, dropout and seed, and its own lattice and skip_threshold for its occupancy. The stream, threads,
+ * reduction, skip_validation and report are the student's. The report's error bound is the weight of the cells that were left out.
+ *
+ * One pass over the logits writes the costs and any gradients, so there is no backward function. costs is (B), or one element if they
+ * are reduced; RNNT_F64 if either joiner is, and otherwise RNNT_F32. upstream is like costs, or NULL for ones. Either set of gradients
+ * may be NULL, and the teacher's must be unless the options are symmetric. A 16-bit joiner's gradients may all be RNNT_F32 instead. */
+rnnt_status rnnt_divergence(const rnnt_problem *student, const rnnt_problem *teacher, const rnnt_divergence_options *options,
+                            const rnnt_workspace *workspace, const rnnt_tensor *costs, const rnnt_tensor *upstream,
+                            const rnnt_gradients *student_gradients, const rnnt_gradients *teacher_gradients);
 
 #ifdef __cplusplus
 }

@@ -6,8 +6,8 @@
 
 #include "shim.h"
 
-/* The structs' sizes in ABI version 1, which is the minimum that a caller can pass. */
-enum { FIRST_PROBLEM_SIZE = 616, FIRST_GRADIENTS_SIZE = 248, LARGEST_SIZE = 1 << 16 };
+/* The structs' sizes in the first ABI version that had them, which is the minimum that a caller can pass. */
+enum { FIRST_PROBLEM_SIZE = 616, FIRST_GRADIENTS_SIZE = 248, FIRST_DIVERGENCE_SIZE = 24, LARGEST_SIZE = 1 << 16 };
 
 /* cgo exports every C symbol, and takes no version script from a package. One hidden reference hides a symbol,
  * so these are the names that could displace another library's. Weak lets a later Go drop one. */
@@ -54,7 +54,7 @@ static rnnt_status run(shim_call *call, const rnnt_problem *problem, const rnnt_
                        const rnnt_tensor *second) {
   if (take(&call->problem, sizeof call->problem, FIRST_PROBLEM_SIZE, problem, "problem")) return RNNT_INVALID;
   if (!workspace) return refuse(RNNT_INVALID, "workspace", "is NULL");
-  if (call->function != SHIM_SIZE) call->workspace = *workspace;
+  if (call->function != SHIM_SIZE && call->function != SHIM_DIVERGENCE_SIZE) call->workspace = *workspace;
   if (first) call->first = *first;
   if (second) call->second = *second;
   char message[1024];
@@ -82,14 +82,18 @@ rnnt_status rnnt_set_interrupt(int (*check)(void *data), void *data) {
   return report(RNNT_OK, NULL);
 }
 
-rnnt_status rnnt_workspace_size(const rnnt_problem *problem, rnnt_workspace *workspace) {
-  shim_call call = {.function = SHIM_SIZE};
-  const rnnt_status status = run(&call, problem, workspace, NULL, NULL);
+static rnnt_status find_sizes(shim_call *call, const rnnt_problem *problem, rnnt_workspace *workspace) {
+  const rnnt_status status = run(call, problem, workspace, NULL, NULL);
   if (status == RNNT_OK) {
-    workspace->state_bytes = call.workspace.state_bytes;
-    workspace->scratch_bytes = call.workspace.scratch_bytes;
+    workspace->state_bytes = call->workspace.state_bytes;
+    workspace->scratch_bytes = call->workspace.scratch_bytes;
   }
   return status;
+}
+
+rnnt_status rnnt_workspace_size(const rnnt_problem *problem, rnnt_workspace *workspace) {
+  shim_call call = {.function = SHIM_SIZE};
+  return find_sizes(&call, problem, workspace);
 }
 
 rnnt_status rnnt_forward(const rnnt_problem *problem, const rnnt_workspace *workspace, const rnnt_tensor *costs) {
@@ -124,4 +128,28 @@ rnnt_status rnnt_check_gemm(const rnnt_problem *problem) {
 rnnt_status rnnt_prune_ranges(const rnnt_problem *problem, const rnnt_tensor *ranges) {
   shim_call call = {.function = SHIM_PRUNE_RANGES};
   return run(&call, problem, &(rnnt_workspace){0}, ranges, NULL);
+}
+
+static rnnt_status take_teacher(shim_call *call, const rnnt_problem *teacher, const rnnt_divergence_options *options) {
+  if (take(&call->teacher, sizeof call->teacher, FIRST_PROBLEM_SIZE, teacher, "teacher")) return RNNT_INVALID;
+  return take(&call->divergence, sizeof call->divergence, FIRST_DIVERGENCE_SIZE, options, "options");
+}
+
+rnnt_status rnnt_divergence_workspace_size(const rnnt_problem *student, const rnnt_problem *teacher, const rnnt_divergence_options *options,
+                                           rnnt_workspace *workspace) {
+  shim_call call = {.function = SHIM_DIVERGENCE_SIZE};
+  if (take_teacher(&call, teacher, options)) return RNNT_INVALID;
+  return find_sizes(&call, student, workspace);
+}
+
+rnnt_status rnnt_divergence(const rnnt_problem *student, const rnnt_problem *teacher, const rnnt_divergence_options *options,
+                            const rnnt_workspace *workspace, const rnnt_tensor *costs, const rnnt_tensor *upstream,
+                            const rnnt_gradients *student_gradients, const rnnt_gradients *teacher_gradients) {
+  shim_call call = {.function = SHIM_DIVERGENCE};
+  const size_t size = sizeof call.gradients;
+  if (take_teacher(&call, teacher, options) ||
+      (student_gradients && take(&call.gradients, size, FIRST_GRADIENTS_SIZE, student_gradients, "student_gradients")) ||
+      (teacher_gradients && take(&call.teacher_gradients, size, FIRST_GRADIENTS_SIZE, teacher_gradients, "teacher_gradients")))
+    return RNNT_INVALID;
+  return run(&call, student, workspace, costs, upstream);
 }

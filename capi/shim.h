@@ -1,7 +1,8 @@
 /* What the library's C files share, and hand to Go. */
 #include "rnnt.h"
 
-enum { SHIM_SIZE, SHIM_FORWARD, SHIM_BACKWARD, SHIM_ALIGN, SHIM_POSTERIORS, SHIM_PRUNE_RANGES, SHIM_CHECK_GEMM };
+enum { SHIM_SIZE, SHIM_FORWARD, SHIM_BACKWARD, SHIM_ALIGN, SHIM_POSTERIORS, SHIM_PRUNE_RANGES, SHIM_CHECK_GEMM,
+       SHIM_DIVERGENCE_SIZE, SHIM_DIVERGENCE };
 
 /* What a thread gave to rnnt_set_interrupt. */
 typedef struct shim_interrupt {
@@ -16,6 +17,9 @@ typedef struct shim_call {
   rnnt_workspace workspace;
   rnnt_tensor first, second;
   rnnt_gradients gradients;
+  rnnt_problem teacher; /* in a divergence, of which problem is the student */
+  rnnt_gradients teacher_gradients;
+  rnnt_divergence_options divergence;
   shim_interrupt *interrupt; /* or NULL */
   uint64_t float_mode;       /* the caller's */
   char *message;

@@ -111,6 +111,58 @@ static void test_functions(void) {
   NEAR(log_probs[0], log(0.5));
 }
 
+/* With zero weights, a joiner's logits are its bias in every cell. */
+static void describe_constant_joiner(batch *b, float *bias, int64_t hidden) {
+  static float zeros[B * T * H];
+  describe(b);
+  memset(&b->p.logits, 0, sizeof b->p.logits);
+  b->p.encoder_out = floats(zeros, B, T, hidden, 0), b->p.predictor_out = floats(zeros, B, U + 1, hidden, 0);
+  b->p.weight = floats(zeros, V, hidden, 0, 0), b->p.bias = floats(bias, V, 0, 0, 0);
+  b->grads.bias = floats(b->grad, V, 0, 0, 0);
+  memset(&b->grads.logits, 0, sizeof b->grads.logits);
+}
+
+/* The student's tokens each have 1/4, and the teacher's 1/2, 1/6, 1/6 and 1/6. Utterance 0 has four cells, of which a path visits three. */
+static void test_divergence(void) {
+  batch s, t;
+  float even[V] = {0}, uneven[V] = {0}, weights[B] = {2, -1};
+  int64_t compared[B];
+  const double forwards = log(2) / 2 + log(4. / 6) / 2, backwards = log(0.5) / 4 + log(6. / 4) * 3 / 4;
+  const rnnt_tensor upstream = floats(weights, B, 0, 0, 0), one = floats(s.costs, 1, 0, 0, 0);
+  rnnt_divergence_options options = {.size = sizeof options};
+  uneven[0] = logf(3);
+  describe_constant_joiner(&s, even, 1);
+  describe_constant_joiner(&t, uneven, H);
+  s.p.report_computed = tensor(compared, RNNT_I64, B, 0, 0, 0);
+
+  options.symmetric = 1; /* which needs the most */
+  OK(rnnt_divergence_workspace_size(&s.p, &t.p, &options, &s.w));
+  CHECK(s.w.state_bytes == 0);
+  s.w.scratch = malloc(s.w.scratch_bytes);
+  options.symmetric = 0;
+  OK(rnnt_divergence(&s.p, &t.p, &options, &s.w, &s.out, &upstream, &s.grads, NULL));
+  NEAR(s.costs[0], 3 * forwards);
+  NEAR(s.costs[1], forwards);
+  NEAR(s.grad[0], (2 * 3 - 1) * (0.25 - 0.5));
+  CHECK(compared[0] == 4 && compared[1] == 1);
+  REFUSED(rnnt_divergence(&s.p, &t.p, &options, &s.w, &s.out, NULL, NULL, &t.grads), "only if the divergence is symmetric");
+
+  options.weights = RNNT_UNIFORM, options.symmetric = 1, options.temperature = 2, uneven[0] *= 2;
+  s.p.reduction = RNNT_MEAN_CELL;
+  OK(rnnt_divergence(&s.p, &t.p, &options, &s.w, &one, NULL, NULL, &t.grads));
+  NEAR(s.costs[0], (forwards + backwards) / 2);
+  NEAR(t.grad[0], (0.5 - 0.25) / 2 / 2);
+
+  t.targets[0] = 2;
+  REFUSED(rnnt_divergence(&s.p, &t.p, &options, &s.w, &one, NULL, NULL, NULL), "differ in targets[0, 0]: 1 and 2");
+  REFUSED(rnnt_divergence(&s.p, NULL, &options, &s.w, &one, NULL, NULL, NULL), "teacher is NULL");
+  REFUSED(rnnt_divergence_workspace_size(&s.p, &t.p, NULL, &s.w), "options is NULL");
+  t.p.weight.rank = 9;
+  REFUSED(rnnt_divergence_workspace_size(&s.p, &t.p, &options, &s.w), "in the teacher: weight has rank 9");
+  t.p.device_index = 7;
+  REFUSED(rnnt_divergence_workspace_size(&s.p, &t.p, &options, &s.w), "differ in their device");
+}
+
 /* Each layout holds the batch of describe, or a part of its lattice. */
 static void test_layouts(void) {
   enum { ROWS = T * (U + 1) + 1, PITCH = V + 3 };
@@ -475,7 +527,7 @@ static void test_status(void) {
 int main(int argc, char **argv) {
   const struct { const char *name; void (*run)(void); } tests[] = {
       {"functions", test_functions}, {"options", test_options}, {"joiner", test_joiner}, {"refusals", test_refusals},
-      {"layouts", test_layouts}, {"scores", test_scores},
+      {"layouts", test_layouts}, {"scores", test_scores}, {"divergence", test_divergence},
       {"newer caller", test_newer_caller}, {"threads", test_threads}, {"fork", test_fork}, {"status", test_status}};
   CHECK(argc == 3);
   device_type = atoi(argv[2]);

@@ -55,6 +55,10 @@ type Backend interface {
 	Posteriors(ctx context.Context, p *Problem, blank, label Mem) error
 	// PruneRanges writes p.Ranges. It needs no workspace, and never waits.
 	PruneRanges(ctx context.Context, p *Pruning) error
+	// Compare is the step of RunDivergence that follows the occupancies. It writes the costs, the report and the
+	// gradients that are present. d.Scratch has CompareScratchBytes, and the sides have no State or Scratch of their own.
+	Compare(ctx context.Context, d *Divergence) error
+	CompareScratchBytes(d *Divergence) int
 }
 
 // Gradients are the outputs of Backward: Logits, or any of a joiner's, or either of the scores'.

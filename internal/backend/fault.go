@@ -15,6 +15,13 @@ const (
 	BadRowCount
 	// BadRange is a valid frame whose columns are not consecutive, or do not start from 0 to Columns-1.
 	BadRange
+	// The others are where a Divergence's teacher is not as the student. Value is the student's, and Last the teacher's.
+	// Lengths that differ come before any other fault.
+	OtherFrameCount
+	OtherLabelCount
+	FewerTargets // the teacher's targets are too narrow for the labels
+	OtherLabel
+	TeachersWindow // a BadWindow
 )
 
 // A Fault is the first bad value among an utterance's lengths, labels,
@@ -105,6 +112,17 @@ func (p *Problem) Explain(b int, f Fault) error {
 	switch {
 	case f.Kind == NoFault:
 		return nil
+	case f.Kind == OtherFrameCount:
+		return Invalidf("the student and the teacher differ in logit_lengths[%d]: %d and %d", b, f.Value, f.Last)
+	case f.Kind == OtherLabelCount:
+		return Invalidf("the student and the teacher differ in target_lengths[%d]: %d and %d", b, f.Value, f.Last)
+	case f.Kind == FewerTargets:
+		return Invalidf("target_lengths[%d] is %d, but the teacher's targets has %d columns", b, f.Value, f.Last)
+	case f.Kind == OtherLabel:
+		return Invalidf("the student and the teacher differ in targets[%d, %d]: %d and %d", b, f.Position, f.Value, f.Last)
+	case f.Kind == TeachersWindow:
+		f.Kind = BadWindow
+		return OfTeacher(p.Explain(b, f))
 	case f.Kind == BadFrameCount:
 		return Invalidf("logit_lengths[%d] is %d: utterance %[1]d must have from 1 to %[3]d frames", b, f.Value, p.Frames)
 	case f.Kind == BadRowCount:

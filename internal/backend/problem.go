@@ -25,11 +25,13 @@ const (
 type Reduction int32
 
 // The reductions. MeanVolume divides by the summed label counts, or by 1 if that is 0.
+// MeanCell is for a Divergence, and divides by the cells' summed weights in the same way.
 const (
 	None Reduction = iota
 	Sum
 	Mean
 	MeanVolume
+	MeanCell
 )
 
 // An Arc is one way to leave every cell (t, u). A path runs from (0, 0) to
@@ -80,6 +82,8 @@ type Problem struct {
 	Planes int
 	// Sectioning is set for a Joiner whose lattices are too long to be stored.
 	Sectioning Sectioning
+	// NoLattice is set for a Joiner that only supplies rows of logits. Its State has no planes or normalizers.
+	NoLattice bool
 
 	LogProbs    bool // rows are log-probabilities already; they are still searched for NaN and +inf
 	HAT         bool // the blank is a sigmoid, outside the first softmax

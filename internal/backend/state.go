@@ -37,7 +37,7 @@ func (p *Problem) StateLayout() (l StateLayout) {
 		_, cuts := p.CutCells()
 		l.Alpha, l.Beta = take(8*p.Batch*cuts), take(8*p.Batch*cuts)
 		l.Normalizers, l.Places = take(4*p.DType.Wide().Size()*p.RowCount()), take(8*p.Batch*p.Frames)
-	} else {
+	} else if !p.NoLattice {
 		l.Scores, l.Alpha, l.Beta = take(8*p.Planes*p.Cells()), take(8*p.Cells()), take(8*p.Cells())
 		l.Normalizers = take(2 * p.DType.Wide().Size() * p.RowCount())
 	}

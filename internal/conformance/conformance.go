@@ -25,7 +25,7 @@ type Case struct {
 // Cases lists the suite.
 func Cases() []Case {
 	return slices.Concat(vectorCases(), shapeCases(), valueCases(), precisionCases(), variantCases(), joinerCases(), gemmCases(), narrowCases(), boundCases(), tangentCases(),
-		sectionCases(), smallBatchCases(), refusalCases(), layoutCases(), layoutRefusalCases(), pruningCases(), heavyCases())
+		sectionCases(), smallBatchCases(), refusalCases(), layoutCases(), layoutRefusalCases(), pruningCases(), divergenceCases(), heavyCases())
 }
 
 var floatTypes = []rnnt.DType{rnnt.F32, rnnt.F16, rnnt.BF16, rnnt.F64}

@@ -130,15 +130,20 @@ func (p *problem) weight(b int) float64 {
 	return stored(costType(p.dtype), p.upstream)[b%len(p.upstream)] / p.divisor()
 }
 
-func (p *problem) expected() outcome {
-	want := outcome{grads: map[string][]float64{}}
-	if j := p.joiner; j == nil {
-		want.grads["logits"] = make([]float64, len(p.logits))
-	} else {
-		for name, n := range map[string]int{"encoder": len(j.encoder), "predictor": len(j.predictor), "weight": len(j.weight), "bias": p.vocab} {
-			want.grads[name] = make([]float64, n)
-		}
+func (p *problem) zeroGradients() map[string][]float64 {
+	j := p.joiner
+	if j == nil {
+		return map[string][]float64{"logits": make([]float64, len(p.logits))}
 	}
+	grads := map[string][]float64{}
+	for name, n := range map[string]int{"encoder": len(j.encoder), "predictor": len(j.predictor), "weight": len(j.weight), "bias": p.vocab} {
+		grads[name] = make([]float64, n)
+	}
+	return grads
+}
+
+func (p *problem) expected() outcome {
+	want := outcome{grads: p.zeroGradients()}
 	total := 0.0
 	for b := range p.batch() {
 		s := p.solve(b)
@@ -161,6 +166,10 @@ func (p *problem) addGradient(want outcome, b int, s solved) {
 	if s.lacksPosteriors() || math.IsInf(weight, 0) {
 		weight = nan
 	}
+	p.addWeightedGradient(want, b, s, weight)
+}
+
+func (p *problem) addWeightedGradient(want outcome, b int, s solved, weight float64) {
 	add := func(name string, first, size int, rows [][]float64) {
 		for i, row := range rows {
 			for k, g := range row {

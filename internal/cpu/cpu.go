@@ -37,7 +37,7 @@ func (Backend) ScratchBytes(p *backend.Problem) int {
 	if p.Joiner == nil {
 		return 0
 	}
-	return joinerBytes(p)
+	return joinerBytes(p, ownTileRows(p))
 }
 
 // Forward implements [backend.Backend].

@@ -118,6 +118,7 @@ type columns struct {
 	factors   [maxFactors]unsafe.Pointer
 	products  [maxFactors]float64
 	chunks    [2][chunkLength]float64
+	gates     [2][2]float64 // in a divergence with HAT
 }
 
 // maxFactors is the most dot products in a cell's bound, as whole calls of the kernel: the durations, the blank, the label and the planes.

@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"cmp"
 	"unsafe"
 
 	"github.com/gornnt/rnnt/internal/backend"
@@ -62,9 +63,29 @@ type joiner[T simd.Float] struct {
 	accumulators[T]
 }
 
-// newJoiner lays out the arrays from start, and returns the bytes that they take. With a nil start it only counts.
-func newJoiner[T simd.Float](p *backend.Problem, start unsafe.Pointer) (*joiner[T], int) {
-	const line = 64
+// line is the bytes in a line of the cache.
+const line = 64
+
+// tileRowBytes is what a cell takes in a tile.
+func tileRowBytes(p *backend.Problem) int {
+	stride := func(entries int) int { return roundUp(entries*p.DType.Wide().Size(), simd.PanelBytes) + line }
+	return 2*stride(p.Joiner.Hidden) + stride(p.Vocab) + sizeOf[cell]()
+}
+
+// tileRows is the number of cells in a tile, of which each takes rowBytes. A budget of 0 stands for the default.
+func tileRows(p *backend.Problem, budget, rowBytes int) int {
+	rows := cmp.Or(budget, defaultBudget) / rowBytes / simd.PanelRows * simd.PanelRows
+	return max(min(rows, roundUp(p.RowCount(), simd.PanelRows)), simd.PanelRows)
+}
+
+// ownTileRows is tileRows for a joiner that shares its budget with no other.
+func ownTileRows(p *backend.Problem) int { return tileRows(p, p.Joiner.Budget, tileRowBytes(p)) }
+
+func sizeOf[T any]() int { return int(unsafe.Sizeof(*new(T))) }
+
+// newJoiner lays out the arrays from start, for tiles of that many rows, and returns the bytes that they take.
+// With a nil start it only counts.
+func newJoiner[T simd.Float](p *backend.Problem, rows int, start unsafe.Pointer) (*joiner[T], int) {
 	size := int(unsafe.Sizeof(T(0)))
 	j := &joiner[T]{Joiner: p.Joiner, panel: simd.PanelBytes / size}
 	skip, used := int(-uintptr(start)%line), 0
@@ -91,12 +112,6 @@ func newJoiner[T simd.Float](p *backend.Problem, start unsafe.Pointer) (*joiner[
 	j.weight, j.predictor = newMatrix(roundUp(p.Vocab, simd.PanelRows), hStride), newMatrix(p.Columns, h)
 	j.encoder, j.biasSum = take(h), take(v)
 
-	budget := j.Budget
-	if budget == 0 {
-		budget = defaultBudget
-	}
-	rows := budget / ((2*hStride+vStride)*size + cellBytes) / simd.PanelRows * simd.PanelRows
-	rows = max(min(rows, roundUp(p.RowCount(), simd.PanelRows)), simd.PanelRows)
 	j.hidden, j.logits, j.inputs = newMatrix(rows, hStride), newMatrix(rows, vStride), newMatrix(rows, hStride)
 	j.tile, j.shared = takeCells(rows), newMatrix(p.Planes, h)
 	if lines := p.Frames + p.Columns; refine.Applies(p) || p.Sectioned() {
@@ -112,17 +127,18 @@ func newJoiner[T simd.Float](p *backend.Problem, start unsafe.Pointer) (*joiner[
 
 func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
 
-func joinerBytes(p *backend.Problem) (bytes int) {
+func joinerBytes(p *backend.Problem, rows int) (bytes int) {
 	if p.DType == backend.F64 {
-		_, bytes = newJoiner[float64](p, nil)
+		_, bytes = newJoiner[float64](p, rows, nil)
 	} else {
-		_, bytes = newJoiner[float32](p, nil)
+		_, bytes = newJoiner[float32](p, rows, nil)
 	}
 	return bytes
 }
 
 // fused is a joiner in either precision.
 type fused interface {
+	comparedJoiner
 	solve()
 	backward(backend.Gradients)
 	alignSections(backend.Alignment)
@@ -130,18 +146,21 @@ type fused interface {
 }
 
 func (j *job) joiner() fused {
-	switch {
-	case j.started != nil:
-	case j.DType == backend.F64:
-		j.started = startJoiner(j, &j.kernels.Double)
-	default:
-		j.started = startJoiner(j, &j.kernels.Single)
+	if j.started == nil {
+		j.started = j.startJoiner(ownTileRows(j.Problem))
 	}
 	return j.started
 }
 
-func startJoiner[T simd.Float](job *job, layer *simd.Layer[T]) *joiner[T] {
-	j, bytes := newJoiner[T](job.Problem, job.Scratch.Host)
+func (j *job) startJoiner(rows int) fused {
+	if j.DType == backend.F64 {
+		return startJoiner(j, rows, &j.kernels.Double)
+	}
+	return startJoiner(j, rows, &j.kernels.Single)
+}
+
+func startJoiner[T simd.Float](job *job, rows int, layer *simd.Layer[T]) *joiner[T] {
+	j, bytes := newJoiner[T](job.Problem, rows, job.Scratch.Host)
 	adviseHugePages(job.Scratch.Host, bytes)
 	job.sectionPlanes = unsafe.Pointer(unsafe.SliceData(j.sectionMemory))
 	j.job, j.layer, j.blocks.task = job, layer, j.visitBlock

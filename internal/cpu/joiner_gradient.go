@@ -16,6 +16,11 @@ type accumulators[T simd.Float] struct {
 	predictor matrix[T] // of last's utterance
 	encoder   []T       // of last's frame
 	out       backend.Gradients
+	outType   backend.DType
+
+	// The pieces of each gradient that threads share, or 0 if it is not wanted.
+	weightTasks, inputTasks, biasTasks int
+	sumTask                            func(w *worker, task int) // sum, kept so that a tile allocates nothing
 }
 
 // noCell comes before the first cell and after the last.
@@ -24,49 +29,61 @@ var noCell = cell{b: -1}
 // backward is the third pass. For each tile, threads first take blocks of cells
 // back through the layer, and then take pieces of the gradients, and sum over those cells.
 func (j *joiner[T]) backward(out backend.Gradients) {
-	j.out, j.last = out, noCell
-	anyPoisoned := j.resetOutputs()
-	if anyPoisoned {
-		j.out.Weight, j.out.Bias = backend.Mem{}, backend.Mem{}
-	}
-	inputTasks, weightTasks, biasTasks := 0, 0, 0
-	if !j.out.Encoder.Absent() || !j.out.Predictor.Absent() {
-		inputTasks = ceilDiv(j.Hidden, j.panel)
-		j.packWeights()
-	}
-	if !j.out.Weight.Absent() {
-		weightTasks = ceilDiv(j.Vocab, blockRows) * ceilDiv(j.Hidden, weightPanels*j.panel)
-		clear(j.weight.data)
-	}
-	if !j.out.Bias.Absent() {
-		biasTasks = ceilDiv(j.Vocab, j.panel)
-		clear(j.biasSum)
-	}
-
-	differentiate := func(w *worker, block []cell, row int) { j.differentiate(w, block, row, inputTasks > 0) }
-	sum := func(w *worker, i int) {
-		switch {
-		case i < weightTasks:
-			j.sumWeight(i)
-		case i < weightTasks+inputTasks:
-			j.sumInputs(w, (i-weightTasks)*j.panel)
-		default:
-			j.sumBias(w, (i-weightTasks-inputTasks)*j.panel)
-		}
-	}
-	addCells := func() {
-		j.eachTile(j.listUnskipped, differentiate, func() {
-			j.parallel(weightTasks+inputTasks+biasTasks, sum)
-			j.last = j.tile[len(j.tile)-1]
-		})
-	}
+	j.startGradients(out, j.DType)
+	addCells := func() { j.eachTile(j.listUnskipped, j.differentiate, func() { j.addTile(j.tile) }) }
 	if j.Sectioned() {
 		clear(j.planes.data[:j.planeSet(1)*j.planes.stride])
 		j.newSections().EachComputed(func(bool) { j.inSections(addCells) })
-		j.storeInputGradients()
 	} else {
 		addCells()
-		j.parallel(inputTasks, func(w *worker, i int) { j.flush(w, j.last, noCell, i*j.panel) })
+	}
+	j.finishGradients()
+}
+
+// startGradients clears the accumulators of the gradients that are wanted, which have that type.
+func (j *joiner[T]) startGradients(out backend.Gradients, dtype backend.DType) {
+	j.out, j.outType, j.last, j.sumTask = out, dtype, noCell, j.sum
+	if anyPoisoned := j.resetOutputs(); anyPoisoned {
+		j.out.Weight, j.out.Bias = backend.Mem{}, backend.Mem{}
+	}
+	if !j.out.Encoder.Absent() || !j.out.Predictor.Absent() {
+		j.inputTasks = ceilDiv(j.Hidden, j.panel)
+		j.packWeights()
+	}
+	if !j.out.Weight.Absent() {
+		j.weightTasks = ceilDiv(j.Vocab, blockRows) * ceilDiv(j.Hidden, weightPanels*j.panel)
+		clear(j.weight.data)
+	}
+	if !j.out.Bias.Absent() {
+		j.biasTasks = ceilDiv(j.Vocab, j.panel)
+		clear(j.biasSum)
+	}
+}
+
+// addTile adds the tile's rows, which belong to those cells, to the accumulators.
+func (j *joiner[T]) addTile(cells []cell) {
+	j.tile = cells
+	j.parallel(j.weightTasks+j.inputTasks+j.biasTasks, j.sumTask)
+	j.last = cells[len(cells)-1]
+}
+
+func (j *joiner[T]) sum(w *worker, task int) {
+	switch {
+	case task < j.weightTasks:
+		j.sumWeight(task)
+	case task < j.weightTasks+j.inputTasks:
+		j.sumInputs(w, (task-j.weightTasks)*j.panel)
+	default:
+		j.sumBias(w, (task-j.weightTasks-j.inputTasks)*j.panel)
+	}
+}
+
+// finishGradients writes what the accumulators still hold.
+func (j *joiner[T]) finishGradients() {
+	if j.Sectioned() {
+		j.storeInputGradients()
+	} else {
+		j.parallel(j.inputTasks, func(w *worker, i int) { j.flush(w, j.last, noCell, i*j.panel) })
 	}
 	j.parallel(ceilDiv(j.Vocab, blockRows), func(w *worker, i int) {
 		first, end := i*blockRows, min((i+1)*blockRows, j.Vocab)
@@ -96,7 +113,7 @@ func (j *joiner[T]) listUnskipped(l *lattice, t int, add func(span)) {
 func (j *joiner[T]) resetOutputs() (anyPoisoned bool) {
 	reset := func(out backend.Mem, width, first, bad, rows int) {
 		if !out.Absent() {
-			m := simd.Matrix(out.Host, j.DType, width)
+			m := simd.Matrix(out.Host, j.outType, width)
 			m.Poison(first, bad)
 			m.Zero(first+bad, rows-bad)
 		}
@@ -131,13 +148,18 @@ func (j *joiner[T]) packWeights() {
 }
 
 // differentiate fills a block's rows of the tile.
-func (j *joiner[T]) differentiate(w *worker, block []cell, row int, toInputs bool) {
+func (j *joiner[T]) differentiate(w *worker, block []cell, row int) {
 	z := j.project(w, block, row)
 	w.runs(block, func(l *lattice, r run, i int) {
 		gradScale, _ := j.gradScale(l)
 		w.gradient(l, r, gradScale, z.From(i, 0), z.From(i, 0))
 	})
-	if !toInputs {
+	j.backToInputs(w, block, row)
+}
+
+// backToInputs takes a block's gradient of the logits back to that of Encoder + Predictor, if either's is wanted.
+func (j *joiner[T]) backToInputs(w *worker, block []cell, row int) {
+	if j.inputTasks == 0 {
 		return
 	}
 	clear(j.inputs.row(row, len(block)*j.inputs.stride))
@@ -233,6 +255,6 @@ func (j *joiner[T]) store(w *worker, out backend.Mem, first int, x []T) {
 		for i := range piece {
 			piece[i] = float64(x[done+i])
 		}
-		simd.Matrix(out.Host, j.DType, 1).From(first+done, 0).Scatter(piece, nil)
+		simd.Matrix(out.Host, j.outType, 1).From(first+done, 0).Scatter(piece, nil)
 	}
 }

@@ -65,7 +65,7 @@ func (j *job) lattice(b int) lattice {
 	if j.Joiner != nil || j.Layout == backend.Ranged {
 		l.computed = unsafe.Slice((*span)(j.inState(j.layout.Computed+8*b*j.Frames)), l.frames)
 	}
-	if j.Sectioned() {
+	if j.Sectioned() || j.NoLattice {
 		return l
 	}
 	l.planeCells = j.Cells()

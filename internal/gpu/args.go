@@ -178,3 +178,61 @@ type roundGradientsArgs struct {
 	gradScale uintptr
 	of        [4]accumulators
 }
+
+type reals struct {
+	data  uintptr
+	dtype backend.DType
+	_     int32
+}
+
+type weighing struct {
+	blank, label, errorBounds uintptr
+	share, skipBelow          float64
+	isDouble, _               int32
+}
+
+type weighFramesArgs struct {
+	weighings        [2]weighing
+	spans, frameSums uintptr
+}
+
+type teacherBatch struct {
+	targets, logitLengths, targetLengths, windows ints
+	targetWidth                                   int64
+}
+
+type rowConstants struct {
+	biases      [2]uintptr
+	gradFactors uintptr
+}
+
+type chooseComparedArgs struct {
+	choice                                choice
+	teacher                               teacherBatch
+	biases                                [2]reals
+	constants                             rowConstants
+	upstream, gradScale, faults, hostRows uintptr
+	temperature                           float64
+}
+
+type comparedTile struct {
+	logits, gradient uintptr
+	bias             reals
+}
+
+type compareRowsArgs struct {
+	tiles              [2]comparedTile
+	weighings          [2]weighing
+	constants          rowConstants
+	cells, rowCosts    uintptr
+	listEnd            listEnd
+	inverseTemperature float64
+	rows, log2Lanes    int32
+}
+
+type sumDivergenceArgs struct {
+	weighings                         [2]weighing
+	frameSums, rowCosts, starts, sums uintptr
+	report                            report
+	costs, gradScale                  uintptr
+}

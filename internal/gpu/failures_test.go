@@ -125,16 +125,17 @@ func TestEachFailureInALoss(t *testing.T) {
 	type step = func(*trial) error
 	for _, c := range []struct {
 		name   string
-		joiner bool
+		gemms  int  // a joiner's, whose plans are kept
 		before step // without it, the kernels are not yet loaded
 		step   step
 	}{
-		{"first call", false, nil, (*trial).forward},
-		{"backward", false, (*trial).forward, (*trial).backward},
-		{"align", false, (*trial).forward, (*trial).align},
-		{"posteriors", false, (*trial).forward, (*trial).posteriors},
-		{"joiner forward", true, loadKernels, (*trial).forward},
-		{"joiner backward", true, (*trial).forward, (*trial).backward},
+		{"first call", 0, nil, (*trial).forward},
+		{"backward", 0, (*trial).forward, (*trial).backward},
+		{"align", 0, (*trial).forward, (*trial).align},
+		{"posteriors", 0, (*trial).forward, (*trial).posteriors},
+		{"joiner forward", 3, loadKernels, (*trial).forward},
+		{"joiner backward", 3, (*trial).forward, (*trial).backward},
+		{"divergence", 4, loadKernels, (*trial).divergence},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			forEachBinding(t, func(t *testing.T, v vendor) {
@@ -142,7 +143,7 @@ func TestEachFailureInALoss(t *testing.T) {
 				var want string
 				for n, failed := 1, "?"; failed != ""; n++ {
 					before := s.resources()
-					r := newTrial(t, open(t, s.unopened()), c.joiner)
+					r := newTrial(t, open(t, s.unopened()), c.gemms > 0)
 					if c.before != nil {
 						must(t, c.before(r))
 					}
@@ -156,9 +157,7 @@ func TestEachFailureInALoss(t *testing.T) {
 					r.free()
 					for name, now := range s.resources() {
 						kept := map[string]int{"ALLOCATIONS": 1, "cuModuleLoadData": 1, "cuEventCreate": 1, "cublasLtCreate": 1}[name]
-						if c.joiner { // the plans of its three GEMMs
-							kept += map[string]int{"cublasLtMatmulDescCreate": 3, "cublasLtMatrixLayoutCreate": 9}[name]
-						}
+						kept += c.gemms * map[string]int{"cublasLtMatmulDescCreate": 1, "cublasLtMatrixLayoutCreate": 3}[name]
 						if name == failed {
 							kept++ // the call is counted, but made nothing
 						}

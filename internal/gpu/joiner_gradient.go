@@ -50,20 +50,25 @@ func (q *queue) listForBackward(upstream uintptr, grads backend.Gradients) {
 // addGradients adds the listed cells to the accumulators. The weight's are not zeroed, so their first GEMM stores and the
 // others add. It takes and returns what the next one does.
 func (q *queue) addGradients(list cellList, upstream uintptr, grads backend.Gradients, weightOutput GEMMOutput) GEMMOutput {
-	s := &q.scratch
-	v, h := int32(s.vocabPitch), int32(s.hiddenPitch)
-	q.eachTile(list, s.tileRows, func(t tile) {
-		q.tileGradient(t, upstream, ifWanted(grads.Bias, s.biasAccumulators))
-		if !grads.Weight.Absent() {
-			q.gemm(GEMM{A: t.logits, AM: 1, AK: v, B: s.activations, BN: 1, BK: h, C: s.weightAccumulators, M: v, N: h, K: t.paddedRows, Output: weightOutput})
-		}
+	q.eachTile(list, q.scratch.tileRows, func(t tile) {
+		q.tileGradient(t, upstream, ifWanted(grads.Bias, q.scratch.biasAccumulators))
+		q.addTile(list, t, grads, weightOutput)
 		weightOutput = AddWide
-		if !grads.Encoder.Absent() || !grads.Predictor.Absent() {
-			q.gemm(GEMM{A: t.logits, AM: v, AK: 1, B: s.weight, BN: 1, BK: h, C: s.activations, M: t.paddedRows, N: h, K: v})
-			q.fold(list, t, grads)
-		}
 	})
 	return weightOutput
+}
+
+// addTile takes a tile, which holds its activations and the gradient of its logits, to the accumulators of the weight and the inputs.
+func (q *queue) addTile(list cellList, t tile, grads backend.Gradients, weightOutput GEMMOutput) {
+	s := &q.scratch
+	v, h := int32(s.vocabPitch), int32(s.hiddenPitch)
+	if !grads.Weight.Absent() {
+		q.gemm(GEMM{A: t.logits, AM: 1, AK: v, B: s.activations, BN: 1, BK: h, C: s.weightAccumulators, M: v, N: h, K: t.paddedRows, Output: weightOutput})
+	}
+	if !grads.Encoder.Absent() || !grads.Predictor.Absent() {
+		q.gemm(GEMM{A: t.logits, AM: v, AK: 1, B: s.weight, BN: 1, BK: h, C: s.activations, M: t.paddedRows, N: h, K: v})
+		q.fold(list, t, grads)
+	}
 }
 
 func ifWanted(grad backend.Mem, buffer uintptr) uintptr {
@@ -93,14 +98,19 @@ func (q *queue) tileGradient(t tile, upstream, biasAccumulators uintptr) {
 		q.computeLogits(t)
 	}
 	arcGradients(false)
-	if s.fused && biasAccumulators == 0 {
-		return
+	if !s.fused || biasAccumulators != 0 {
+		q.passOverColumns(t, biasAccumulators, s.fused)
 	}
+}
+
+// passOverColumns adds the columns of a tile's gradient to biasAccumulators. Unless onlySums is set, it first makes that gradient from the logits.
+func (q *queue) passOverColumns(t tile, biasAccumulators uintptr, onlySums bool) {
+	s, rows := &q.scratch, int(t.paddedRows)
 	rowsPerBlock := roundUp(ceilDiv(rows, s.biasParts), kGroupRows*kLoadsInFlight)
 	parts := ceilDiv(rows, rowsPerBlock)
 	tileGradientKernel.launch(q, grid{blocks: parts * s.columnGroups}, tileGradientArgs{
 		tile: t.logits, tileRows: s.rowScales, blankErrors: s.blankErrors, biasAccumulators: biasAccumulators,
-		rows: t.paddedRows, rowsPerBlock: int32(rowsPerBlock), columnGroups: int32(s.columnGroups), parts: int32(parts), onlySums: flag(s.fused),
+		rows: t.paddedRows, rowsPerBlock: int32(rowsPerBlock), columnGroups: int32(s.columnGroups), parts: int32(parts), onlySums: flag(onlySums),
 	})
 }
 

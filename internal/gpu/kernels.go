@@ -64,6 +64,13 @@ var (
 	foldAdapterKernel       = define[foldArgs](launchSpec{name: "fold_adapter", threads: kThreads, typed: true})
 	roundGradientsKernel    = define[roundGradientsArgs](launchSpec{name: "round_gradients", threads: kThreads, typed: true})
 
+	weighFramesKernel      = define[weighFramesArgs](launchSpec{name: "weigh_frames", threads: kThreads})
+	chooseComparedKernel   = define[chooseComparedArgs](launchSpec{name: "choose_compared", threads: kChooseThreads})
+	compareFloatKernel     = define[compareRowsArgs](launchSpec{name: "compare_float", threads: kThreads})
+	compareDoubleKernel    = define[compareRowsArgs](launchSpec{name: "compare_double", threads: kThreads})
+	sumDivergenceKernel    = define[sumDivergenceArgs](launchSpec{name: "sum_divergence", threads: kThreads})
+	finishDivergenceKernel = define[sumDivergenceArgs](launchSpec{name: "finish_divergence", threads: kUtteranceThreads})
+
 	fusedForwardKernel  = define[fusedArgs](launchSpec{name: "fused_forward", threads: kFusedThreads, typed: true, narrow: true, sharedLimit: fusedSharedBytes, only: isHopper})
 	fusedBackwardKernel = define[fusedArgs](launchSpec{name: "fused_backward", threads: kFusedThreads, typed: true, narrow: true, sharedLimit: fusedSharedBytes, only: isHopper})
 	scoreFusedKernel    = define[fusedArgs](launchSpec{name: "score_fused", threads: kThreads, only: isHopper})
@@ -106,6 +113,8 @@ const (
 	kGroupRows        = 8
 	kRoundColumns     = 128
 	kRoundRows        = 16
+	kCompareLanes     = 32
+	kKeptQuads        = 5
 	kFusedThreads     = 384
 	kFusedRows        = 128
 	kKBlockDepth      = 32

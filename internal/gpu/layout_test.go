@@ -131,6 +131,9 @@ func TestGoAndTheKernelsAgreeOnLayout(t *testing.T) {
 		"sizeof(ArcPosterior<float>)": arcPosteriorBytes(&backend.Problem{DType: backend.F16, Arcs: make([]backend.Arc, 1)}),
 		"kNoFault":                    backend.NoFault, "kBadFrameCount": backend.BadFrameCount, "kBadLabelCount": backend.BadLabelCount,
 		"kBadLabel": backend.BadLabel, "kBadWindow": backend.BadWindow, "kBadRowCount": backend.BadRowCount, "kBadRange": backend.BadRange,
+		"kOtherFrameCount": backend.OtherFrameCount, "kOtherLabelCount": backend.OtherLabelCount, "kFewerTargets": backend.FewerTargets,
+		"kOtherLabel": backend.OtherLabel, "kTeachersWindow": backend.TeachersWindow, "kMeanCell": backend.MeanCell,
+		"kStudent": student, "kTeacher": teacher, "sizeof(WeightSums)": sumsBytes, "sizeof(UtteranceSums)": sumsBytes,
 		"kPadded": backend.Padded, "kPacked": backend.Packed, "kRanged": backend.Ranged, "kScores": backend.Scores,
 	} {
 		w.assert("%s == %d", name, value)

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"unsafe"
 
 	"github.com/gornnt/rnnt/internal/backend"
@@ -56,6 +57,11 @@ type scratch struct {
 }
 
 func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
+	return g.planTiles(p, base, 0, p.DType.Size())
+}
+
+// planTiles is planScratch for tiles of that many rows, or 0 to choose by the budget, with logitBytes for each logit.
+func (g *gpuBackend) planTiles(p *backend.Problem, base uintptr, rows, logitBytes int) scratch {
 	size, wide := p.DType.Size(), p.DType.Wide().Size()
 	s := scratch{vocabPitch: roundUp(p.Vocab, 64), hiddenPitch: roundUp(p.Joiner.Hidden, vecBytes/size), fused: g.canFuse(p)}
 	keptBytes := 0
@@ -65,9 +71,9 @@ func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
 
 	// Inputs that are not aligned get copies, in the place of up to half the tile. The size
 	// of the scratch cannot depend on their addresses, which a caller may not have yet.
-	rowBytes := (s.hiddenPitch+s.vocabPitch)*size + tileRowBytes(p.DType) + wide + keptBytes
+	rowBytes := s.hiddenPitch*size + s.vocabPitch*logitBytes + tileRowBytes(p.DType) + wide + keptBytes
 	encoderBytes, predictorBytes := p.Batch*p.Frames*s.hiddenPitch*size, p.Batch*p.Columns*s.hiddenPitch*size
-	s.tileRows = g.tileRows(p, s.vocabPitch*size, rowBytes)
+	s.tileRows = cmp.Or(rows, g.tileRows(p, s.vocabPitch*size, rowBytes))
 	tileBytes := max(s.tileRows*rowBytes, roundUp(s.tileRows/2, tileRowUnit)*rowBytes+encoderBytes+predictorBytes)
 	s.columnGroups = ceilDiv(s.vocabPitch*size/vecBytes, kGroupVectors)
 	s.biasParts = min(max(8*g.info.SMs/s.columnGroups, 1), 2*g.info.SMs, s.tileRows/(kGroupRows*kLoadsInFlight))
@@ -114,7 +120,7 @@ func (g *gpuBackend) planScratch(p *backend.Problem, base uintptr) scratch {
 		s.encoder, s.predictor = l.take(encoderBytes), l.take(predictorBytes)
 		s.tileRows = min(s.tileRows, (tileBytes-encoderBytes-predictorBytes)/rowBytes/tileRowUnit*tileRowUnit)
 	}
-	s.activations, s.logits = l.take(s.tileRows*s.hiddenPitch*size), l.take(s.tileRows*s.vocabPitch*size)
+	s.activations, s.logits = l.take(s.tileRows*s.hiddenPitch*size), l.take(s.tileRows*s.vocabPitch*logitBytes)
 	if s.fused {
 		s.keptLogits = l.take(s.tileRows * keptBytes) // forward takes the logits' place too
 	}

@@ -108,10 +108,17 @@ func (q *queue) eachTile(l cellList, maxRows int, visit func(tile)) {
 
 // computeLogits fills a tile.
 func (q *queue) computeLogits(t tile) {
+	product := q.computeActivations(t)
+	product.Bias, product.C = q.scratch.bias, t.logits
+	q.gemm(product)
+}
+
+// computeActivations fills a tile's hidden activations. It returns their product with the weight, which still needs its C.
+func (q *queue) computeActivations(t tile) GEMM {
 	s, h := &q.scratch, int32(q.scratch.hiddenPitch)
 	hiddenActivationsKernel.launch(q, hiddenActivationsKernel.each(int(t.paddedRows)*kRowLanes),
 		hiddenActivationsArgs{cells: t.cells, activations: s.activations, listEnd: t.listEnd, rows: t.count, paddedRows: t.paddedRows})
-	q.gemm(GEMM{A: s.activations, AM: h, AK: 1, B: s.weight, BN: h, BK: 1, Bias: s.bias, C: t.logits, M: t.paddedRows, N: t.pitch, K: h})
+	return GEMM{A: s.activations, AM: h, AK: 1, B: s.weight, BN: h, BK: 1, M: t.paddedRows, N: t.pitch, K: h}
 }
 
 // scoreList is pass 1 for the listed cells.

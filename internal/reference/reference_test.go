@@ -207,6 +207,33 @@ func TestAgainstFiniteDifferences(t *testing.T) {
 	})
 }
 
+func TestDivergenceAgainstFiniteDifferences(t *testing.T) {
+	forEachVariant(t, func(t *testing.T, x Utterance, o Options) {
+		rng, columns := rand.New(rand.NewPCG(7, 8)), len(x.Labels)+1
+		teacher, weights := zerosLike(x.Rows), randomMatrix(rng, len(x.Rows), columns)
+		for f := range teacher {
+			teacher[f] = randomMatrix(rng, columns, len(x.Rows[0][0]))
+		}
+		o.LogProbs = false
+		_, grad := Divergence(x.Rows, teacher, weights, 1.5, o)
+		checkSlopes(t, slices.Concat(x.Rows...), slices.Concat(grad...), func() float64 {
+			cost, _ := Divergence(x.Rows, teacher, weights, 1.5, o)
+			return cost
+		})
+	})
+}
+
+func TestDivergenceOfKnownDistributions(t *testing.T) {
+	// At a temperature of 2, the tokens have (1/2, 1/2) under the student and (1/4, 3/4) under the teacher, and the durations the reverse.
+	even, uneven := []float64{5, 5}, []float64{0, 2 * math.Log(3)}
+	student, teacher := [][][]float64{{slices.Concat(even, uneven)}}, [][][]float64{{slices.Concat(uneven, even)}}
+	cost, _ := Divergence(student, teacher, [][]float64{{3}}, 2, Options{Durations: []int{0, 1}})
+	want := 3 * (math.Log(1.0/2)/4 + math.Log(3.0/2)*3/4 + math.Log(2)/2 + math.Log(2.0/3)/2)
+	if !(math.Abs(cost-want) < 1e-14) {
+		t.Errorf("the cost is %v, want %v", cost, want)
+	}
+}
+
 func TestPruneRangesFollowOnePath(t *testing.T) {
 	// The path emits one label at frame 1, and three at frame 3, which a range of three columns cannot hold.
 	blank, label := matrix(7, 6), matrix(7, 6)

@@ -53,12 +53,12 @@ DEVICE int place_spans(const Problem &p, const Choice &choice, int b, int frames
 
 // The power of two by which a tile's gradient is multiplied. The largest weight becomes 32 to 64: small gradients
 // stay clear of float16's subnormals, and their products with the weights clear of its overflow.
-DEVICE double choose_grad_scale(const Problem &p, const void *upstream) {
+DEVICE double choose_grad_scale(const Problem &p, const void *upstream, double divisor) {
   double top = 0;
   for (int b = thread_index(); b < p.batch; b += kChooseThreads)
     if (is_finite(upstream_of(p, upstream, b))) top = max(top, abs(upstream_of(p, upstream, b)));
   top = block_reduce<kChooseThreads>(top, [](double x, double y) { return max(x, y); });
-  const double scale = 64 * p.header->divisor / (top * (1 + p.fast_emit));
+  const double scale = 64 * divisor / (top * (1 + p.fast_emit));
   return scale > 0 && is_finite(scale) ? bits_as<double>(bits_as<u64>(scale) >> 52 << 52) : 1;
 }
 
@@ -76,7 +76,7 @@ struct ChooseBackwardArgs {
 DEVICE void choose_backward(const Problem &p, const ChooseBackwardArgs &a) {
   const int b = block_index();
   if (b == p.batch) {
-    const double scale = choose_grad_scale(p, a.upstream);
+    const double scale = choose_grad_scale(p, a.upstream, p.header->divisor);
     if (thread_index() == 0) *a.grad_scale = is_stale(p) ? not_a_number() : scale;
     return;
   }
@@ -140,9 +140,7 @@ DEVICE void list_cells(const Problem &p, const ListCellsArgs &a) {
 #pragma unroll 4
     for (int t = i % kListLanes; t < frames; t += kListLanes)
       if (spans[t].columns.has(u)) hull.add(t);
-    for (int mask = 1; mask < kListLanes; mask *= 2)
-      hull = {min(hull.first, int(shuffle_xor(u32(hull.first), mask))),
-              max(hull.last, int(shuffle_xor(u32(hull.last), mask)))};
+    hull.join(kListLanes);
     if (u < p.columns && i % kListLanes == 0) a.column_frames[b * p.columns + u] = hull.interval();
   }
 }

@@ -1,6 +1,7 @@
 // The entry points, for NVIDIA, AMD and the stand-in driver alike. ../kernels.go describes their launches.
 #include "bounds.cuh"
 #include "decode.cuh"
+#include "divergence.cuh"
 #include "fold.cuh"
 #include "fused.cuh"
 #include "gemm.cuh"
@@ -59,6 +60,13 @@ KERNEL(rnnt_section_9,         SectionLatticeArgs, kSectionSize,      1) { secti
 KERNEL(rnnt_section_double,    SectionLatticeArgs, kSectionSize,      1) { section_lattice<AllPaths<double>, 2, 1>(p, a); }
 KERNEL(rnnt_section_viterbi_2, SectionLatticeArgs, kSectionSize,      1) { section_lattice<Viterbi, 2, 4>(p, a); }
 KERNEL(rnnt_section_viterbi_9, SectionLatticeArgs, kSectionSize,      1) { section_lattice<Viterbi, 9, 2>(p, a); }
+
+KERNEL(rnnt_weigh_frames,      WeighFramesArgs,    kThreads,          1) { weigh_frames(p, a); }
+KERNEL(rnnt_choose_compared,   ChooseComparedArgs, kChooseThreads,    1) { choose_compared(p, a); }
+KERNEL(rnnt_compare_float,     CompareRowsArgs,    kThreads,          3) { compare_rows<float, kKeptQuads>(p, a); }
+KERNEL(rnnt_compare_double,    CompareRowsArgs,    kThreads,          1) { compare_rows<double, 1>(p, a); }
+KERNEL(rnnt_sum_divergence,    SumDivergenceArgs,  kThreads,          1) { sum_divergence(p, a); }
+KERNEL(rnnt_finish_divergence, SumDivergenceArgs,  kUtteranceThreads, 1) { finish_divergence(p, a); }
 
 #ifdef RNNT_HOPPER
 KERNEL(rnnt_fused_forward_f16,   FusedArgs, kFusedThreads, 1) { fused<F16, false>(p, a); }

@@ -12,6 +12,13 @@ struct Hull {
     first = min(first, i);
     last = max(last, i);
   }
+  // Joins each aligned group of lanes.
+  DEVICE void join(int lanes) {
+    for (int mask = 1; mask < lanes; mask *= 2) {
+      first = min(first, int(shuffle_xor(u32(first), mask)));
+      last = max(last, int(shuffle_xor(u32(last), mask)));
+    }
+  }
   DEVICE Interval interval() const { return last < first ? Interval{0, 0} : Interval{first, last - first + 1}; }
 };
 

@@ -11,7 +11,7 @@ constexpr double kMaxTotal = 0x1p40;       // above it, rounding has ruined an u
 
 enum DType { kF32 = 1, kF16, kBF16, kF64 };
 enum Layout { kPadded, kPacked, kRanged, kScores };
-enum Reduction { kNone, kSum, kMean, kMeanVolume };
+enum Reduction { kNone, kSum, kMean, kMeanVolume, kMeanCell };
 enum Activation { kTanh, kRelu, kSigmoid, kGelu, kGeluTanh, kSilu, kLeakyRelu, kIdentity };
 
 struct Header {

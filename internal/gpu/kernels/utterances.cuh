@@ -8,7 +8,20 @@ namespace rnnt {
 
 constexpr int kUtteranceThreads = 64, kCheckThreads = 128;
 
-enum FaultKind { kNoFault, kBadFrameCount, kBadLabelCount, kBadLabel, kBadWindow, kBadRowCount, kBadRange };
+enum FaultKind {
+  kNoFault,
+  kBadFrameCount,
+  kBadLabelCount,
+  kBadLabel,
+  kBadWindow,
+  kBadRowCount,
+  kBadRange,
+  kOtherFrameCount,
+  kOtherLabelCount,
+  kFewerTargets,
+  kOtherLabel,
+  kTeachersWindow
+};
 
 struct Fault {
   int kind, position;
