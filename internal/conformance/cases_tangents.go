@@ -78,6 +78,23 @@ func tangentCases() (cases []Case) {
 				edit(speech, func(m model) { m.offBand(inf, -inf, 0) }),
 			}
 		}),
+		proven("planes/several sets", func() []model {
+			// A random joiner with large weights has another third token in each region, so the paths escape from one set of planes.
+			wrong := func(dtype rnnt.DType, s shape, o rnnt.Options) model {
+				m := model{problem: generate(425, dtype, s, o).withJoiner(3, rnnt.Joiner{})}
+				for i := range m.joiner.weight {
+					m.joiner.weight[i] *= 24
+				}
+				m.reports, m.logitScale = true, 24
+				return m.withPlanes()
+			}
+			pair := shape{[]int{24, 9}, []int{12, 4}, modelVocab, 0}
+			return []model{
+				wrong(rnnt.F32, shape{[]int{40}, []int{20}, modelVocab, 0}, regular).leavingMostOut(),
+				wrong(rnnt.F32, pair, tdt),
+				wrong(rnnt.F32, pair, rnnt.Options{Topology: rnnt.Constrained}),
+			}
+		}),
 		modelCase("planes/escaping paths", func() []model {
 			// Every fifth frame lets the two-logit bounds through any number of labels for nothing.
 			var frames []int

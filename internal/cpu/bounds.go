@@ -125,7 +125,16 @@ func (j *joiner[T]) bound(w *worker, l *lattice, r run, row int) {
 		}
 	}
 	clear(factors[:]) // an idle worker must not keep the caller's memory alive
+	for k := 0; j.keepsLower && k < len(j.Arcs); k++ {
+		copy(w.oldScores[k][:r.n], l.scores(k)[l.cell(r):])
+	}
 	w.score(l, r, simd.Matrix(unsafe.Pointer(&w.shortRows), backend.F64, width), format)
+	for k := 0; j.keepsLower && k < len(j.Arcs); k++ {
+		scores := l.scores(k)[l.cell(r):]
+		for i, old := range w.oldScores[k][:r.n] {
+			scores[i] = min(scores[i], old)
+		}
+	}
 	for i := int(computed.from); i < int(computed.to) && !j.viterbi; i++ { // the gradient needs the whole row's own
 		s, cell := j.summary(l, r.t, r.u+i), l.cell(r)+i
 		*(*T)(l.peak.From(cell, 0).Start), *(*T)(l.excess.From(cell, 0).Start) = s.peak, s.excess

@@ -115,6 +115,7 @@ type columns struct {
 
 	// For a joiner.
 	shortRows [runLength * (3 + backend.MaxDurations)]float64
+	oldScores [backend.MaxArcs]column
 	factors   [maxFactors]unsafe.Pointer
 	products  [maxFactors]float64
 	chunks    [2][chunkLength]float64

@@ -45,6 +45,8 @@ type joiner[T simd.Float] struct {
 	anchors []cell
 	planes  matrix[T]
 	offsets []T
+	// A stored lattice has room for one set. When it gets another, each arc keeps the lower of its two bounds.
+	keepsLower bool
 
 	sectionMemory []T
 

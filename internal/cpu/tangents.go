@@ -15,8 +15,8 @@ import (
 
 // tighten bounds the chosen utterances again, with tangent planes. There is room for the planes of one at a time.
 func (j *joiner[T]) tighten(chosen func(*lattice) bool) {
-	// Where the paths have escaped from the computed cells, those cells are the better guide.
-	j.removeBounds(func(l *lattice) bool { return chosen(l) && l.computedCells() > 0 })
+	// Where the paths have escaped from the computed cells, those cells are the better guide to the first anchors.
+	j.removeBounds(func(l *lattice) bool { return chosen(l) && l.computedCells() > 0 && l.planeSets == 0 })
 	j.packWeights()
 	for b := 0; b < j.Batch && !j.stopped(); b++ {
 		if l := j.lattice(b); chosen(&l) {
@@ -24,6 +24,7 @@ func (j *joiner[T]) tighten(chosen func(*lattice) bool) {
 			anchors := j.anchorsOf(&l)
 			l.diagonalAnchors(anchors)
 			l.improveAnchors(anchors, slices.Repeat([]float64{negInf}, len(anchors)))
+			j.keepsLower, l.planeSets = l.planeSets > 0, 0
 			j.makePlanes(&l)
 			j.boundCells(func(other *lattice) bool { return other.index == b })
 		}

@@ -132,7 +132,7 @@ func (q *refinement) Apply(actions []refine.Action, surveys []refine.Survey) {
 			anchors, anyComputed = anchors+int(s.Frames+s.Columns), anyComputed || s.Computed > 0
 		}
 	}
-	if anyComputed { // where the paths have escaped from the computed cells, those cells are the better guide to anchors
+	if anyComputed { // where the paths have escaped from the computed cells, those cells are the better guide to the first anchors
 		removeBoundsKernel.launch(q.queue, removeBoundsKernel.each(q.p.Cells()), removeBoundsArgs{forAnchors: 1})
 		q.lattice(true)
 	}

@@ -59,6 +59,7 @@ const (
 	// Widen extends each frame's computed columns over the wanted cells, and computes the new rows.
 	Widen
 	// Tighten bounds the cells again, with the tangent planes at the most occupied cell of each frame and column.
+	// A cell keeps the bounds from earlier planes where those are lower.
 	Tighten
 	// ComputeAll computes every row that is left.
 	ComputeAll
@@ -88,10 +89,10 @@ func Applies(p *backend.Problem) bool {
 	return p.Joiner.RefineAbove > 0 && (p.Tokens >= minTokens || p.Sectioned()) && p.Layout != backend.Ranged
 }
 
-// MaxPlaneSets is the most tangent planes that each frame and each column of a lattice in sections gets.
+// MaxPlaneSets is the most tangent planes that each frame and each column gets.
 const MaxPlaneSets = 4
 
-// PlaneSets is how many sets of tangent planes a call needs room for.
+// PlaneSets is how many sets of tangent planes a call needs room for. A stored lattice keeps only the bounds that they give.
 func PlaneSets(p *backend.Problem) int {
 	if p.Sectioned() && Applies(p) {
 		return MaxPlaneSets
@@ -192,14 +193,15 @@ func (p Policy) tighteningPays(s Survey, h *history) bool {
 		// of them, and so gets another whenever the paths escape to cells that those before have left loose.
 		escaped := wanted > 2*cost || h.widenings >= 3 || s.Need == MoreThanFits || p.ForcePlanes
 		return h.tightenings == 0 || escaped && h.tightenings < MaxPlaneSets && !h.sweepsExactly
-	case h.tightenings > 0:
-		// The first anchors lie where loose bounds lead the paths. New ones would leave those cells loose again.
-		return false
 	case h.widenings == 0:
 		// The first band is so wide that halving it would pay.
-		return p.ForcePlanes || wanted > 2*cost
+		return h.tightenings == 0 && (p.ForcePlanes || wanted > 2*cost)
 	case p.ForceBounds:
 		cost = 0
+	}
+	if h.tightenings > 0 {
+		// Over minutes of a noisy transcript, one set of planes is loose enough for the paths to escape to a distant alignment.
+		return h.tightenings < MaxPlaneSets && wanted > max(float64(s.Computed), 2*cost)
 	}
 	// The rows just computed scored so far below their bounds that the paths have escaped to other loose cells.
 	// They would go on doing so, until they had been through most of the lattice.

@@ -57,9 +57,9 @@ DEVICE double label_log_prob(const Problem &p, LogSoftmax<W> token, Row<W> row) 
 
 // Stores a score for each arc, and -inf for one that does not exist: the lattice pass relies on it.
 // `logit(v)` is entry v of the row, and is asked only for durations and big blanks. It returns the label's
-// log-probability.
+// log-probability. With `keeps_lower`, the scores are upper bounds, and replace only higher ones.
 template <class W, class Logit>
-DEVICE double score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logit) {
+DEVICE double score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logit, bool keeps_lower = false) {
   const Normalizer<W> durations = normalize_durations<W>(p, logit);
   const bool bad = row.tokens.has_nan_or_infinity() || durations.has_nan_or_infinity() || !(row.blank < W(infinity()));
   if (bad) p.utterances[c.b].bad_row = 1;
@@ -75,7 +75,8 @@ DEVICE double score_arcs(const Problem &p, const Cell &c, Row<W> row, Logit logi
     double score = arc.labels ? label : arc.token == p.blank ? blank : token(logit(arc.token));
     if (arc.duration >= 0) score += duration(logit(arc.duration));
     double *plane = k == 1 ? p.label_scores : score_plane(p, k);
-    plane[c.slot] = !bad && arc_lands(c, arc) ? score - p.sigma : -infinity();
+    score = !bad && arc_lands(c, arc) ? score - p.sigma : -infinity();
+    if (!(keeps_lower && plane[c.slot] < score)) plane[c.slot] = score;
   }
   return log_prob;
 }

@@ -64,7 +64,7 @@ DEVICE void stage_rows(const Joiner &j, int h, Staged &staged, Load load) {
 // Scores a cell from `logits`: its label's, its blank's and its extras'. `others` is at most the logsumexp of its
 // other tokens. If a section has a summary of the cell's row, `summary` is its place, and the scores are exact.
 template <class W>
-DEVICE void bound_arcs(const Problem &p, const Cell &c, const W *logits, W others, int summary) {
+DEVICE void bound_arcs(const Problem &p, const Cell &c, const W *logits, W others, int summary, bool keeps_lower) {
   const Extras extras(p);
   Row<W> row = {Normalizer<W>::empty(), logits[1], logits[0]};
   if (const int r = p.in_sections() ? -1 : c.row(p); r >= 0)
@@ -86,7 +86,7 @@ DEVICE void bound_arcs(const Problem &p, const Cell &c, const W *logits, W other
     if constexpr (sizeof(W) == 4)
       if (p.joiner.rounds_logits) unround(p, row, c.u < c.labels, {logits[1], logits[0]});
   }
-  score_arcs(p, c, row, [&](int v) { return logits[2 + v - extras.first]; });
+  score_arcs(p, c, row, [&](int v) { return logits[2 + v - extras.first]; }, keeps_lower);
 }
 
 // A thread takes one column of Depth frames, and keeps their accumulators in registers: for 2 + MaxExtras logits, and
@@ -249,7 +249,8 @@ DEVICE void bounds(const Problem &p, const BoundsArgs &a) {
     int summary = p.in_sections() && p.computed[frame].has(u) ? c.row(p) : -1;
     if (const int size = p.sectioning.size; p.sectioning.has_every_row)
       summary = (lattice * size + c.t - window.frames.first) * size + u - window.columns.first;
-    bound_arcs(p, c, results, others, summary);
+    // A stored lattice has room for one set of planes, and its scores stand for the earlier sets.
+    bound_arcs(p, c, results, others, summary, WithPlanes && !p.in_sections() && p.utterances[b].tightens > 1);
   }
 }
 

@@ -34,7 +34,7 @@ struct Utterance {
   u8 bad_row;          // some row holds NaN or +inf
   u8 untrained;        // the joiner favours the blank or the label nowhere, so bounds would not help
   u8 not_finite;       // an input of the joiner is not finite, and bounds could hide what that does to a row
-  u8 tightens;         // this round gives it tangent planes
+  u8 tightens;         // this round gives it tangent planes: 1 if they are its first, and otherwise 2
   u8 plane_sets;       // how many sets of tangent planes its bounds use
   u8 outgrows_places;  // in sections, a frame wants more columns than it has room for
   Stage stage;

@@ -151,7 +151,7 @@ DEVICE void apply_actions(const Problem &p, const ApplyActionsArgs &a) {
   if (thread_index() > 0) return;
   p.utterances[b].computed = (starts_anew ? 0 : x.computed) + rows;
   p.utterances[b].stage = action == kSettle ? kSettled : action == kComputeAll ? kComplete : kRefining;
-  p.utterances[b].tightens = action == kTighten;
+  p.utterances[b].tightens = action == kTighten ? 1 + (x.plane_sets > 0) : 0;
   if (has_no_room) p.utterances[b].bad_row = 1;
   if (a.host_rows) a.host_rows[b] = rows;
   const i64 cells = p.layout == kRanged ? rows : i64(x.frames) * (x.labels + 1);
@@ -159,7 +159,7 @@ DEVICE void apply_actions(const Problem &p, const ApplyActionsArgs &a) {
 }
 
 struct RemoveBoundsArgs {
-  // If set, only in the utterances that are about to get tangent planes and have computed cells. Otherwise in all,
+  // If set, only in the utterances that are about to get their first planes and have computed cells. Otherwise in all,
   // even those that are settled.
   int for_anchors;
 };
@@ -170,7 +170,7 @@ DEVICE void remove_bounds(const Problem &p, const RemoveBoundsArgs &a) {
   if (index >= p.cells) return;
   const Cell c(p, index);
   Utterance &x = p.utterances[c.b];
-  if (a.for_anchors && !(x.tightens && x.computed > 0)) return;
+  if (a.for_anchors && !(x.tightens == 1 && x.computed > 0)) return;
   if (!a.for_anchors && c.t == 0 && c.u == 0) x.stage = kComplete;
   if (!c.valid()) return;
   // Neighbouring threads take an anti-diagonal, along which the scores are stored.
