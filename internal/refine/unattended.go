@@ -12,6 +12,8 @@ type Unattended interface {
 const (
 	// A lattice with this many cells for each frame and column is about half a minute of speech.
 	shortCellsPerLine = 100
+	// From this many, about two and a half minutes, the paths may escape from one set of planes.
+	longCellsPerLine = 500
 	// A first band with at most this many cells for each frame and column is as narrow as a nearly clean transcript gives.
 	narrowCellsPerLine = 8
 	// Each unattended round goes this many nats further below the required occupancy than the one before, so that few are needed.
@@ -21,9 +23,9 @@ const (
 // planUnattended returns how many widenings to queue after this round's actions, or 0 if the host must go on deciding.
 // It also returns the most rows that one of them could compute.
 //
-// Unattended rounds cannot tighten bounds. So an utterance must have its planes already, or a first band from which paths seldom
-// escape, or be so short that all its rows cost little. If an eighth of the utterances get planes, the transcripts are
-// noisy or the model is unsure. The others would soon need theirs, so their actions are changed to get them now.
+// Unattended rounds cannot tighten bounds. So an utterance must have all the planes that it is likely to need, or a first band from which
+// paths seldom escape, or be so short that all its rows cost little. If an eighth of the utterances get planes, the
+// transcripts are noisy or the model is unsure. The others would soon need theirs, so their actions are changed to get them now.
 func planUnattended(steps Steps, actions []Action, surveys []Survey, histories []history) (widenings, rows int) {
 	unattended, can := steps.(Unattended)
 	if !can {
@@ -49,7 +51,8 @@ func planUnattended(steps Steps, actions []Action, surveys []Survey, histories [
 		}
 		if lines := s.Frames + s.Columns; (actions[b] == Tighten || actions[b] == Widen) && s.Frames*s.Columns > shortCellsPerLine*lines {
 			anyLong = true
-			anyAtRisk = anyAtRisk || h.tightenings == 0 && (s.Computed > 0 || s.Wanted > narrowCellsPerLine*lines)
+			anyAtRisk = anyAtRisk || h.tightenings == 0 && (s.Computed > 0 || s.Wanted > narrowCellsPerLine*lines) ||
+				h.tightenings > 0 && s.Frames*s.Columns > longCellsPerLine*lines
 		}
 	}
 	if anyAtRisk || !unattended.CanRunUnattended(rows) {

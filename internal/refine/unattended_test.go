@@ -50,6 +50,7 @@ func TestTheHostWaitsOnlyWhereItMayHaveToTighten(t *testing.T) {
 		"long, with a narrow band":       {utterances(4, 900, 350, 6), 1, 0},
 		"long, with a band that is wide": {slices.Concat(utterances(3, 900, 350, 6), utterances(1, 900, 350, 12)), 2, 0},
 		"one noisy utterance in many":    {slices.Concat(utterances(15, 200, 80, 4), utterances(1, 200, 80, 20)), 1, 1},
+		"minutes of noisy speech":        {utterances(1, 4000, 1600, 300), 3, 1},
 		"a noisy batch":                  {slices.Concat(utterances(6, 900, 350, 12), utterances(2, 900, 350, 60)), 1, 8},
 	} {
 		d := &device{surveys: test.surveys}
