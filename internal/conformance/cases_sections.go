@@ -142,6 +142,12 @@ func sectionCases() (cases []Case) {
 			_, err := p.run(d, 0)
 			return refused(err, "spread over more than 5 labels at an average frame")
 		}),
+		modelCase("sections/a best path in a band that does not fit", func() []model {
+			return []model{
+				cut(rnnt.F32, long, regular, rnnt.Joiner{}, 2).withWrongLabels(2).inSections(8, 3),
+				cut(rnnt.F32, speech, rnnt.Options{Durations: []int{0, 1, 2}}, rnnt.Joiner{}, 2).inSections(8, 3),
+			}
+		}, (*problem).checkAlign),
 		Case{Name: "joiner/bounds/sections/of the real size", Heavy: true, Run: checkRealSections},
 	)
 }

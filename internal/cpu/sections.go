@@ -314,6 +314,8 @@ func (j *sectionSteps[T]) ComputeRows(actions []refine.Action, _ []refine.Survey
 		case action == refine.Widen && j.outgrowsPlaces(l):
 			j.sharePlaces(l, j.wanted[l.frame(0):][:l.frames])
 			clear(l.computed)
+		case action == refine.SweepExactly:
+			clear(l.computed)
 		case action == refine.ComputeAll:
 			l.status = poisoned
 		case action == refine.Settle:

@@ -103,6 +103,7 @@ const (
 	kClearedCuts      = 4096
 	kSurveyFrames     = 64
 	kActionWords      = 64
+	kActionBits       = 4
 	kPatchColumns     = 16
 	kPatchGroups      = 8
 	kListFrames       = 32

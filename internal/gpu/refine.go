@@ -87,12 +87,12 @@ func (q *queue) report() report {
 
 // applyActions passes the actions in the kernel's arguments, so that no memory of the host must outlive the call.
 func (q *queue) applyActions(actions []refine.Action, args applyActionsArgs) {
-	const perWord = 16
+	const perWord = 32 / kActionBits
 	args.choice, args.report, args.frames = q.choice(), q.report(), q.scratch.frameSurveys
 	for some := range slices.Chunk(actions, perWord*kActionWords) {
 		clear(args.actions[:])
 		for i, action := range some {
-			args.actions[i/perWord] |= uint32(action) << (2 * (i % perWord))
+			args.actions[i/perWord] |= uint32(action) << (kActionBits * (i % perWord))
 		}
 		applyActionsKernel.launch(q, grid{blocks: len(some)}, args)
 		args.firstUtterance += int32(len(some))

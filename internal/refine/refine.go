@@ -63,8 +63,8 @@ const (
 	Tighten
 	// ComputeAll computes every row that is left.
 	ComputeAll
-	// SweepExactly takes its place in sections, which have no room for every row. From then on they
-	// compute the rows of whatever they load, and keep only those that Widen asks for.
+	// SweepExactly takes its place in sections, which have no room for every row. It forgets the rows that loose bounds
+	// have asked for. From then on the sections compute the rows of whatever they load, and keep only those that Widen asks for.
 	SweepExactly
 )
 
@@ -124,6 +124,9 @@ func (p Policy) Run(steps Steps) error {
 			if s.Need == MoreThanFits && actions[b] == Widen {
 				return backend.Invalidf("the paths of utterance %d spread over more than %d labels at an average frame, which is the limit in a lattice this long: "+
 					"check that the transcript belongs to the audio, or split them. A skip_threshold of 0 stores and computes every cell", b, p.Sectioning.Band)
+			}
+			if actions[b] == SweepExactly { // no score will change again, so a margin would only take room
+				thresholds.Wanted = thresholds.Required
 			}
 			anyOpen = anyOpen || actions[b] != Settle && actions[b] != ComputeAll
 			anyWork = anyWork || actions[b] != Settle

@@ -209,14 +209,7 @@ func (s *Sections) Apply(actions []Action, surveys []Survey) {
 	for b, action := range actions {
 		s.utterances[b].settled = action == Settle || action == ComputeAll
 	}
-	if slices.Contains(actions, SweepExactly) {
-		s.exactly, actions = true, slices.Clone(actions)
-		for b, action := range actions {
-			if action == SweepExactly {
-				actions[b] = Tighten // which computes no row
-			}
-		}
-	}
+	s.exactly = s.exactly || slices.Contains(actions, SweepExactly)
 	if s.exactly || !slices.Contains(actions, Tighten) {
 		s.steps.ComputeRows(actions, surveys)
 		return

@@ -5,7 +5,7 @@
 namespace rnnt {
 
 enum Need { kNothing, kSomeRows, kEveryRow, kMoreThanFits };
-enum Action { kSettle, kWiden, kTighten, kComputeAll };
+enum Action { kSettle, kWiden, kTighten, kComputeAll, kSweepExactly };
 
 struct Survey {
   int frames, columns, computed, wanted;
@@ -107,7 +107,7 @@ DEVICE void sum_surveys(const Problem &p, const SurveyArgs &a) {
                  p.viterbi || x.bad_row ? 0 : totals.left_out);
 }
 
-constexpr int kActionWords = 64;
+constexpr int kActionWords = 64, kActionBits = 4;
 
 struct ApplyActionsArgs {
   Choice choice;
@@ -116,7 +116,7 @@ struct ApplyActionsArgs {
   const Survey *surveys;  // in an unattended round, where an utterance that needs nothing settles; otherwise null
   int *host_rows;         // (batch), in host memory, or null: each utterance's count
   int first_utterance, unused;
-  u32 actions[kActionWords];  // two bits for each utterance from that one on
+  u32 actions[kActionWords];  // kActionBits for each utterance from that one on
 };
 
 // Gives each frame of an utterance in sections room for the columns that it wants, and an equal share of what is left.
@@ -135,13 +135,16 @@ DEVICE void share_places(const Problem &p, int b, int frames, const FrameSurvey 
 // A block for each utterance widens its frames' computed columns as its action says, and selects the new cells.
 DEVICE void apply_actions(const Problem &p, const ApplyActionsArgs &a) {
   const int b = a.first_utterance + block_index();
-  u32 action = a.actions[u32(block_index()) / 16] >> 2 * (u32(block_index()) % 16) & 3;
+  const u32 bit = kActionBits * block_index();
+  u32 action = a.actions[bit / 32] >> bit % 32 & ((1 << kActionBits) - 1);
   if (a.surveys && a.surveys[b].need != kSomeRows) action = a.surveys[b].need == kNothing ? kSettle : kComputeAll;
   const Utterance x = p.utterances[b];
   const bool has_no_room = action == kComputeAll && p.in_sections() && p.layout != kRanged;  // see refine.SectionSteps
   const bool adds_rows = action == kWiden || (action == kComputeAll && !has_no_room);
   const bool starts_anew = action == kWiden && x.outgrows_places;
   if (starts_anew) share_places(p, b, x.frames, a.frames + b * p.frames);
+  const bool forgets = action == kSweepExactly;
+  for (int t = thread_index(); forgets && t < x.frames; t += kChooseThreads) p.computed[b * p.frames + t] = {0, 0};
   const int rows = place_spans(p, a.choice, b, adds_rows ? x.frames : 0, [&](int t) {
     Interval &computed = p.computed[b * p.frames + t];
     const Interval done = p.layout == kRanged || starts_anew ? Interval{0, 0} : computed;
@@ -149,7 +152,7 @@ DEVICE void apply_actions(const Problem &p, const ApplyActionsArgs &a) {
     return Span{0, computed, done};
   });
   if (thread_index() > 0) return;
-  p.utterances[b].computed = (starts_anew ? 0 : x.computed) + rows;
+  p.utterances[b].computed = (starts_anew || forgets ? 0 : x.computed) + rows;
   p.utterances[b].stage = action == kSettle ? kSettled : action == kComputeAll ? kComplete : kRefining;
   p.utterances[b].tightens = action == kTighten ? 1 + (x.plane_sets > 0) : 0;
   if (has_no_room) p.utterances[b].bad_row = 1;
