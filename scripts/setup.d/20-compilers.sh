@@ -1,6 +1,6 @@
 # The compilers and headers of both vendors, and for the loss AMD's runtime.
 needed_by loss gpuext || return 0
-debian g++ clang-22 lld-22 llvm-22 clang-tools-22 hipcc libamdhip64-dev
+debian g++ clang-22 lld-22 llvm-22 clang-tools-22 hipcc libamdhip64-dev zstd
 conda_env cuda cuda-nvcc-impl=12.9.86 cuda-cuobjdump cuda-nvdisasm cuda-cudart-dev cuda-version=12.9
 if needed_by loss; then conda_env rocm hip-runtime-amd=6.3.3; fi
 

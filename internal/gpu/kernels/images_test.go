@@ -67,8 +67,8 @@ func TestImagesHaveTheirTargetsAndAreSmall(t *testing.T) {
 			t.Errorf("an image has %v, want %v: %s", got, c.want, advice)
 		}
 	}
-	if size := len(cudaImage) + len(rocmImage); size >= 8e6 {
-		t.Errorf("the images take %d bytes, and must stay under 8 MB", size)
+	if size := len(cudaImage) + len(rocmImage); size >= 6e6 {
+		t.Errorf("the images take %d bytes, and must stay under 6 MB for the wheel to stay under 25", size)
 	}
 }
 
@@ -113,6 +113,7 @@ func rebuild(t *testing.T, vendor, compiler, target, image string) (built []byte
 		t.Skip("images are not rebuilt with -short")
 	}
 	testtool.Program(t, compiler)
+	testtool.Program(t, "zstd")
 	out := t.TempDir()
 	args := []string{"run", "./regenerate", "-o", out, "-vendor", vendor}
 	if whole = os.Getenv("RNNT_REBUILD") == "all"; !whole {

@@ -14,7 +14,6 @@ import (
 	"strings"
 
 	"github.com/google/renameio/v2/maybe"
-	"github.com/klauspost/compress/zstd"
 
 	"github.com/gornnt/rnnt/internal/gpu/kernels"
 )
@@ -30,7 +29,7 @@ var vendors = []vendor{
 	{"rocm", "rocm.hipfb.zst", "clang++-22", kernels.ROCmTargets, []string{"--device-flag=-Werror=comma"}},
 }
 
-const committed = "images"
+const committed, compressor = "images", "zstd"
 
 func main() {
 	log.SetFlags(0)
@@ -89,8 +88,12 @@ func choose(only, list string) (chosen []vendor, err error) {
 // regenerate compiles a copy of the source that this program was built with, so that an edit meanwhile
 // cannot be recorded as compiled. It writes nothing until every image is built.
 func regenerate(out string, chosen []vendor, record bool) error {
+	programs := []string{compressor}
 	for _, v := range chosen {
-		if _, err := exec.LookPath(v.compiler); err != nil {
+		programs = append(programs, v.compiler)
+	}
+	for _, program := range programs {
+		if _, err := exec.LookPath(program); err != nil {
 			return fmt.Errorf("run scripts/setup and source scripts/env.sh first: %w", err)
 		}
 	}
@@ -129,16 +132,11 @@ func regenerate(out string, chosen []vendor, record bool) error {
 	return writeSums(out, kernels.Source, images)
 }
 
+// compress uses the reference encoder, whose images are a sixth smaller than those of Go's. The wheel holds each image twice.
 func compress(path string) ([]byte, error) {
-	image, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
-	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedBestCompression), zstd.WithEncoderConcurrency(1))
-	if err != nil {
-		return nil, err
-	}
-	return encoder.EncodeAll(image, nil), nil
+	cmd := exec.Command(compressor, "-19", "--single-thread", "--stdout", path)
+	cmd.Stderr = os.Stderr
+	return cmd.Output()
 }
 
 // archList spells targets as gpuext takes them: sm_90a is 9.0a, and compute_75 is 7.5+PTX.
