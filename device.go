@@ -102,6 +102,9 @@ type GEMM struct {
 	Reason string
 	// Slow is set once a GPU has used the embedded kernel, which has no matrix instructions.
 	Slow bool
+	// Faulty is set once a library has failed the check that precedes its first use. It is not used for
+	// that element type, so the results are right. Reason names it.
+	Faulty bool
 }
 
 // GEMM reports on the device's joiners so far. A GPU looks for a BLAS

@@ -93,8 +93,11 @@ func dispatch(ctx context.Context, call *C.shim_call) (err error) {
 }
 
 func checkGEMM(d *rnnt.Device) error {
-	if gemm := d.GEMM(); gemm.Slow {
+	switch gemm := d.GEMM(); {
+	case gemm.Slow:
 		return backend.Unavailablef("the fused joiner on %s multiplies without matrix instructions, and may be slower than an unfused one, because %s", d, gemm.Reason)
+	case gemm.Faulty:
+		return backend.Unavailablef("the fused joiner on %s avoids a faulty library, which other code in this process may use, because %s", d, gemm.Reason)
 	}
 	return nil
 }

@@ -181,7 +181,8 @@ rnnt_status rnnt_posteriors(const rnnt_problem *problem, const rnnt_workspace *w
                             const rnnt_tensor *label);
 
 /* Since version 2. Returns RNNT_UNAVAILABLE, with the reason, if a joiner on the problem's device has so far multiplied
- * without a BLAS. Its results are right, but come several times more slowly. Of the problem, only the device is read. */
+ * without a BLAS, which is several times slower, or has passed over one that computes wrongly. Its results are right in both cases.
+ * Of the problem, only the device is read. */
 rnnt_status rnnt_check_gemm(const rnnt_problem *problem);
 
 /* Since version 2. Chooses ranges, RNNT_I64 and (B, T, S) with S from 1 to U+1, as k2's get_rnnt_prune_ranges does. The problem has

@@ -323,7 +323,7 @@ static void test_joiner(void) {
   }
 
   /* The test installs a BLAS for NVIDIA, and none for AMD. */
-  if (fused.p.device_type == RNNT_ROCM) FAILS(rnnt_check_gemm(&fused.p), RNNT_UNAVAILABLE, "because hipBLASLt is neither");
+  if (fused.p.device_type == RNNT_ROCM) FAILS(rnnt_check_gemm(&fused.p), RNNT_UNAVAILABLE, "hipBLASLt is neither");
   else OK(rnnt_check_gemm(&fused.p));
   REFUSED(rnnt_check_gemm(NULL), "problem is NULL");
 

@@ -84,12 +84,16 @@ type gemmReport struct {
 	Name   string `json:"name"`
 	Reason string `json:"reason,omitempty"`
 	Slow   bool   `json:"slow"`
+	Faulty bool   `json:"faulty"`
 }
 
 func (g gemmReport) String() string {
 	text := "GEMM: " + g.Name
 	if g.Slow {
 		text += "\nSLOW: that kernel has no matrix instructions, so the fused joiner may be slower than an unfused one"
+	}
+	if g.Faulty {
+		text += "\nFAULTY: a library computes wrongly here. The fused joiner avoids it, but other programs may not"
 	}
 	if g.Reason != "" {
 		text += "\nbecause " + g.Reason
@@ -105,6 +109,7 @@ type failure struct {
 // variables are those that decide which code runs, and which libraries and cards are found.
 var variables = []string{
 	"RNNT_CPU", "GOMAXPROCS", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES",
+	"CUDA_FORCE_JIT", "CUDA_FORCE_PTX_JIT", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
 	"ROCM_HOME", "ROCM_PATH", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION",
 	"HIPBLASLT_TENSILE_LIBPATH", "ROCBLAS_TENSILE_LIBPATH",
 }

@@ -106,7 +106,8 @@ func TestDoctorChecksEachCard(t *testing.T) {
 			t.Errorf("%s has %+v", d.Name, d.GEMM)
 		}
 	}
-	pytorch := "gfx900 gfx906 gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201"
+	pytorch := "gfx900 gfx906 gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1031 gfx1032 " +
+		"gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153 gfx1200 gfx1201 gfx1250"
 	if got := strings.Join(r.Drivers[1].Targets, " "); got != pytorch {
 		t.Errorf("the AMD targets are %s", got)
 	}
@@ -116,11 +117,22 @@ func TestDoctorNamesAMDsBLAS(t *testing.T) {
 	root := t.TempDir()
 	runtime := filepath.Join(root, "lib", "libamdhip64.so.7")
 	must(errors.Join(os.Mkdir(filepath.Dir(runtime), 0o755), os.Symlink(filepath.Join(standin.Dir(t, 32), "libamdhip64.so.7"), runtime)))
-	standin.InstallBLAS(t, runtime, "hipblaslt", "gfx942")
-	standin.InstallBLAS(t, runtime, "rocblas", "gfx942", "gfx1100")
+	standin.InstallBLAS(t, runtime, "hipblaslt", "gfx942", "gfx1100")
+	standin.InstallBLAS(t, runtime, "rocblas", "gfx942")
 	o := onStandIn(t, []string{"ROCM_PATH=" + root}, "doctor", "--device", "rocm")
-	for _, want := range []string{"GEMM: rocBLAS (" + root, "because hipBLASLt (" + root, "has no kernels for gfx1100"} {
+	for _, want := range []string{"GEMM: hipBLASLt (" + root, "because rocBLAS (" + root, "has no kernels for gfx1100"} {
 		if o.status != exitOK || !strings.Contains(o.stdout, want) || strings.Contains(o.stdout, "SLOW") {
+			t.Errorf("want %q in %+v", want, o)
+		}
+	}
+}
+
+func TestDoctorNamesAFaultyBLAS(t *testing.T) {
+	folder := t.TempDir()
+	must(os.Symlink(filepath.Join(standin.Dir(t, 32), "libcuda.so.1"), filepath.Join(folder, "libcublasLt.so.12")))
+	o := onStandIn(t, []string{"LD_LIBRARY_PATH=" + standin.Dir(t, 32) + ":" + folder, "STANDIN_LT_FAULT=1"}, "doctor", "--device", "cuda")
+	for _, want := range []string{"passed", "FAULTY: ", "because cuBLASLt (libcublasLt.so.12) got "} {
+		if o.status != exitOK || !strings.Contains(o.stdout, want) {
 			t.Errorf("want %q in %+v", want, o)
 		}
 	}

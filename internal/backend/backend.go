@@ -96,7 +96,7 @@ type GPU interface {
 // GEMM is package rnnt's, which explains it.
 type GEMM struct {
 	Name, Reason string
-	Slow         bool
+	Slow, Faulty bool
 }
 
 // A Driver gives access to one vendor's GPUs.

@@ -16,9 +16,8 @@ type gpuBackend struct {
 	mailboxes []*mailbox
 	counters  []uint64 // host memory that newReplayCounter has not yet handed out
 
-	librariesMu sync.Mutex // held through a GEMM
-	libraries   []*library
-	gemms       *gemmLog
+	libraries libraries
+	gemms     *gemmLog
 
 	contexts sync.Map // from the Device of another context to its *gpuBackend
 }

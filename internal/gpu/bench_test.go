@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/gornnt/rnnt"
+	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/gpu"
 	"github.com/gornnt/rnnt/internal/gpu/cuda"
 )
@@ -62,4 +63,48 @@ func timeJoiner(b *testing.B, d *rnnt.Device) {
 		step()
 	}
 	must(b, w.Free())
+}
+
+// BenchmarkFirstGEMMs times a joiner's three kinds of GEMM with a new handle of cuBLASLt, with and without the check before them.
+// The library loads its kernels once in a process, so give each case a process of its own, and -benchtime 1x.
+func BenchmarkFirstGEMMs(b *testing.B) {
+	hardware(b, "cuda")
+	for _, dtype := range []backend.DType{backend.BF16, backend.F32} {
+		b.Run(backend.DTypeNames[dtype]+"/checked", func(b *testing.B) { timeFirstGEMMs(b, dtype, true) })
+		b.Run(backend.DTypeNames[dtype]+"/trusted", func(b *testing.B) { timeFirstGEMMs(b, dtype, false) })
+	}
+}
+
+func timeFirstGEMMs(b *testing.B, dtype backend.DType, checked bool) {
+	const rows, h, v = 16384, 768, 504
+	driver, err := cuda.Load()
+	must(b, err)
+	for b.Loop() {
+		b.StopTimer()
+		device, err := gpu.NewMultiplier(driver, dtype)
+		must(b, err)
+		alloc := func(bytes int) uintptr {
+			address, err := device.Alloc(bytes)
+			must(b, err)
+			b.Cleanup(func() { must(b, device.Free(address)) })
+			return address
+		}
+		activations, logits, weight, bias, sums := alloc(4*rows*h), alloc(4*rows*v), alloc(4*v*h), alloc(4*v), alloc(4*v*h)
+		device.Scratch, device.ScratchBytes = alloc(32*v*h), 32*v*h
+		b.StartTimer()
+		for _, m := range []gpu.GEMM{
+			{A: activations, AM: h, AK: 1, B: weight, BN: h, BK: 1, Bias: bias, C: logits, M: rows, N: v, K: h},
+			{A: logits, AM: 1, AK: v, B: activations, BN: 1, BK: h, C: sums, M: v, N: h, K: rows, Output: gpu.StoreWide},
+			{A: logits, AM: v, AK: 1, B: weight, BN: 1, BK: h, C: activations, M: rows, N: h, K: v},
+		} {
+			if !checked {
+				device.Trust(m)
+			}
+			must(b, device.Multiply(m))
+		}
+		must(b, device.Synchronize())
+		if got := device.GEMM(); got.Slow {
+			b.Fatalf("cuBLASLt was not used: %s", got.Reason)
+		}
+	}
 }

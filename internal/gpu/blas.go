@@ -34,12 +34,7 @@ type BLASCall struct {
 }
 
 // ResultType is that of C.
-func (c *BLASCall) ResultType() backend.DType {
-	if c.Output == StoreNarrow {
-		return c.DType
-	}
-	return c.DType.Wide()
-}
+func (c *BLASCall) ResultType() backend.DType { return c.resultType(c.DType) }
 
 // A Matrix is column-major, as a BLAS takes it.
 type Matrix struct {
@@ -92,7 +87,35 @@ type library struct {
 	BLASLibrary
 	blas                        BLAS
 	unavailable, used, declined bool
+	// passed has the result of each check so far. A library that was wrong once is not used for that element type.
+	passed   map[gemmKind]bool
+	wrongFor map[backend.DType]bool
 }
+
+// libraries are those of one context. The mutex is held through a GEMM.
+type libraries struct {
+	sync.Mutex
+	byName  map[string]*library
+	inOrder map[backend.DType][]*library
+}
+
+// forType lists the device's libraries, best first. All element types share a library's handle.
+func (all *libraries) forType(device Device, dtype backend.DType) []*library {
+	if all.byName == nil {
+		all.byName, all.inOrder = map[string]*library{}, map[backend.DType][]*library{}
+	}
+	if all.inOrder[dtype] == nil {
+		for _, l := range device.BLAS(dtype) {
+			if all.byName[l.Name] == nil {
+				all.byName[l.Name] = &library{BLASLibrary: l, passed: map[gemmKind]bool{}, wrongFor: map[backend.DType]bool{}}
+			}
+			all.inOrder[dtype] = append(all.inOrder[dtype], all.byName[l.Name])
+		}
+	}
+	return all.inOrder[dtype]
+}
+
+func (l *library) String() string { return fmt.Sprintf("%s (%s)", l.Name, l.blas.Path()) }
 
 // open reports whether the library can be used.
 func (q *queue) open(l *library) bool {
@@ -125,20 +148,20 @@ func (q *queue) multiply(l *library, m GEMM, parts int) bool {
 		q.err = err
 	case !l.declined:
 		l.declined = true
-		q.gemms.passedOver(fmt.Sprintf("%s has no algorithm for a %s GEMM of %d x %d x %d", l.Name, backend.DTypeNames[q.p.DType], m.M, m.N, m.K))
-	}
-	if err == nil && !l.used {
-		l.used = true
-		q.gemms.used(fmt.Sprintf("%s (%s)", l.Name, l.blas.Path()), false)
+		q.gemms.passedOver(l.Name + " has no algorithm for " + q.describe(m))
 	}
 	return err == nil
+}
+
+func (q *queue) describe(m GEMM) string {
+	return fmt.Sprintf("a %s GEMM of %d x %d x %d", backend.DTypeNames[q.p.DType], m.M, m.N, m.K)
 }
 
 // A gemmLog records what has computed a device's GEMMs, in all its contexts.
 type gemmLog struct {
 	mu             sync.Mutex
 	names, reasons []string
-	slow           bool
+	slow, faulty   bool
 }
 
 func (l *gemmLog) used(name string, slow bool) {
@@ -153,6 +176,12 @@ func (l *gemmLog) passedOver(reason string) {
 	l.reasons = appendNew(l.reasons, reason)
 }
 
+func (l *gemmLog) foundFaulty(reason string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.reasons, l.faulty = appendNew(l.reasons, reason), true
+}
+
 func appendNew(list []string, text string) []string {
 	if slices.Contains(list, text) {
 		return list
@@ -164,5 +193,5 @@ func (g *gpuBackend) GEMM() backend.GEMM {
 	l := g.gemms
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return backend.GEMM{Name: strings.Join(l.names, " and "), Reason: strings.Join(l.reasons, "; "), Slow: l.slow}
+	return backend.GEMM{Name: strings.Join(l.names, " and "), Reason: strings.Join(l.reasons, "; "), Slow: l.slow, Faulty: l.faulty}
 }

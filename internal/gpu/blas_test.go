@@ -35,7 +35,8 @@ func wantGEMM(t *testing.T, d *rnnt.Device, name, reason string, slow bool) {
 	matches := func(pattern, text string) bool {
 		return regexp.MustCompile("^" + strings.ReplaceAll(pattern, "()", `\(/\S+\)`) + "$").MatchString(text)
 	}
-	if got := d.GEMM(); !matches(name, got.Name) || !matches(reason, got.Reason) || got.Slow != slow {
+	if got := d.GEMM(); !matches(name, got.Name) || !matches(reason, got.Reason) || got.Slow != slow ||
+		got.Faulty != strings.Contains(reason, "wrong") {
 		t.Errorf("got %+v, want %q because %q, slow %v", got, name, reason, slow)
 	}
 }
@@ -64,21 +65,29 @@ func TestStandInWithBLAS(t *testing.T) {
 	})
 	t.Run("hipBLASLt", func(t *testing.T) {
 		lib, d := amdWith(t, "hipblaslt", "rocblas")
-		runJoinerCases(t, d)
 		plansAreKept(t, lib, d, "hipblasLtMatmulAlgoGetHeuristic")
 		wantGEMM(t, d, "hipBLASLt ()", "", false)
-		if lib.Get("BATCH") < 2 || lib.Get("rocblas_create_handle") != 0 {
-			t.Error("no sum was split, or rocBLAS was opened for nothing")
+		if lib.Get("rocblas_create_handle") != 0 {
+			t.Error("rocBLAS was opened for nothing")
 		}
+		runJoinerCases(t, d)
+		wantGEMM(t, d, "hipBLASLt () and rocBLAS ()", "", false) // which has float64
+		wantASplitSum(t, lib, d)
 	})
 	t.Run("rocBLAS", func(t *testing.T) {
 		lib, d := amdWith(t, "rocblas")
 		runJoinerCases(t, d)
 		wantGEMM(t, d, "rocBLAS ()", "hipBLASLt is neither in the process nor installed with /.*", false)
-		if lib.Get("BATCH") < 2 {
-			t.Error("no sum was split")
-		}
+		wantASplitSum(t, lib, d)
 	})
+}
+
+// wantASplitSum needs a library that has been checked, since the check has a batch of its own.
+func wantASplitSum(t *testing.T, lib standin.Library, d *rnnt.Device) {
+	lib.Set("BATCH", 0)
+	if runCase(t, d, "joiner/split sum/float32"); lib.Get("BATCH") < 2 {
+		t.Error("no sum was split")
+	}
 }
 
 func TestAGEMMThatALibraryLacksGoesToTheNext(t *testing.T) {
@@ -96,10 +105,10 @@ func TestAGEMMThatALibraryLacksGoesToTheNext(t *testing.T) {
 		}
 	})
 	t.Run("float64 with a bias", func(t *testing.T) {
-		lib, d := amdWith(t, "hipblaslt", "rocblas")
+		lib, d := amdWith(t, "hipblaslt")
 		lib.Set("LT_NO_F64_BIAS", 1)
 		runCase(t, d, "joiner/split sum/float64")
-		wantGEMM(t, d, ".*rocBLAS ().*", "hipBLASLt has no algorithm for a float64 GEMM of .*", false)
+		wantGEMM(t, d, "the embedded kernel and hipBLASLt ()", "rocBLAS is neither .*; hipBLASLt has no algorithm for a float64 GEMM of .*", true)
 	})
 	t.Run("an algorithm that needs a workspace", func(t *testing.T) {
 		lib, d := amdWith(t, "hipblaslt")
@@ -161,7 +170,8 @@ func TestStreamsTakeTurnsWithAnAMDHandle(t *testing.T) {
 	forEachAMDLibrary(t, func(t *testing.T, library string) {
 		lib, d := amdWith(t, library)
 		r := newTrial(t, d, true)
-		for _, c := range []struct{ stream, waits int }{{7, 2}, {7, 1}, {8, 2}, {0, 2}, {0, 1}} {
+		must(t, errors.Join(r.forward(), r.backward())) // which checks the library
+		for _, c := range []struct{ stream, waits int }{{7, 2}, {7, 1}, {8, 2}, {standin.CapturingStream, 1}, {8, 1}, {0, 2}, {0, 1}} {
 			r.Stream = uintptr(c.stream)
 			if waits := during(lib, func() { must(t, r.forward()) }, hipVendor.wait); waits != c.waits {
 				t.Errorf("%+v: the host waited %d times", c, waits)

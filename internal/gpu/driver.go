@@ -55,8 +55,15 @@ type Device interface {
 	Record(event, stream uintptr) error
 	Wait(event uintptr) error
 
-	// BLAS lists the libraries that the device may have, best first.
-	BLAS() []BLASLibrary
+	// NewStream makes a stream that neither waits for the default one nor holds it up.
+	NewStream() (uintptr, error)
+	FreeStream(stream uintptr) error
+	// UploadOn and DownloadOn copy after a stream's work, and wait for that stream alone.
+	UploadOn(dst uintptr, src []byte, stream uintptr) error
+	DownloadOn(dst []byte, src, stream uintptr) error
+
+	// BLAS lists the libraries that the device may have, the best for an element type first.
+	BLAS(backend.DType) []BLASLibrary
 }
 
 // A ThreadState is what Enter changed, in the binding's own terms.

@@ -9,6 +9,7 @@ import (
 	"math"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -80,6 +81,20 @@ func TestTheOldestNVIDIADriverAndCardAreAccepted(t *testing.T) {
 	lib.Set("ARCH", 75)
 	if got := open(t, driver).Model(); got != "stand-in of 32 lanes (sm_75)" {
 		t.Errorf("the model is %s", got)
+	}
+}
+
+func TestHopperWorksFromPTXAlone(t *testing.T) {
+	for variable, value := range map[string]string{"CUDA_FORCE_JIT": "1", "CUDA_FORCE_PTX_JIT": "1", "CUDA_FORCE_JIT=0": "0"} {
+		t.Run(variable, func(t *testing.T) {
+			t.Setenv(strings.TrimSuffix(variable, "=0"), value)
+			_, driver := cudaVendor.standIn(t, 32)
+			d := open(t, driver)
+			runCase(t, d, "joiner/split sum/bfloat16")
+			if usesMachineCode := strings.HasSuffix(d.Model(), "(sm_90)"); usesMachineCode != (value == "0") {
+				t.Errorf("the model is %s", d.Model())
+			}
+		})
 	}
 }
 
@@ -201,8 +216,8 @@ func TestWorkGoesToItsDeviceAndStream(t *testing.T) {
 
 // blocking lists the stand-ins' functions that make the host wait, or that a graph cannot hold.
 var blocking = []string{
-	"cuEventSynchronize", "cuCtxSynchronize", "cuMemcpyHtoD_v2", "cuMemcpyDtoH_v2", "cuMemAlloc_v2", "cuMemFree_v2", "cuMemHostAlloc",
-	"hipEventSynchronize", "hipDeviceSynchronize", "hipMemcpy", "hipMalloc", "hipFree", "hipHostMalloc",
+	"cuEventSynchronize", "cuCtxSynchronize", "cuMemcpyHtoD_v2", "cuMemcpyDtoH_v2", "cuMemAlloc_v2", "cuMemFree_v2", "cuMemHostAlloc", "cuStreamSynchronize",
+	"hipEventSynchronize", "hipDeviceSynchronize", "hipMemcpy", "hipMalloc", "hipFree", "hipHostMalloc", "hipStreamSynchronize",
 }
 
 func TestHostWaits(t *testing.T) {
@@ -224,7 +239,7 @@ func TestHostWaits(t *testing.T) {
 		} {
 			r := newTrial(t, open(t, driver), c.joiner)
 			r.testing.ForceBounds = c.large
-			must(t, r.forward()) // sizes the workspace
+			must(t, errors.Join(r.forward(), r.backward())) // sizes the workspace, and checks the BLAS
 			r.SkipValidation, r.Stream = c.skipValidation, c.stream
 			for i, step := range []func() error{r.forward, r.backward, r.align, r.posteriors} {
 				want := []int{c.forward, c.backward, c.forward, c.forward}[i]

@@ -157,9 +157,13 @@ func TestEachFailureInALoss(t *testing.T) {
 					r.free()
 					for name, now := range s.resources() {
 						kept := map[string]int{"ALLOCATIONS": 1, "cuModuleLoadData": 1, "cuEventCreate": 1, "cublasLtCreate": 1}[name]
-						kept += c.gemms * map[string]int{"cublasLtMatmulDescCreate": 1, "cublasLtMatrixLayoutCreate": 3}[name]
+						// Each GEMM has a plan, and so has its check.
+						kept += 2 * c.gemms * map[string]int{"cublasLtMatmulDescCreate": 1, "cublasLtMatrixLayoutCreate": 3}[name]
 						if name == failed {
 							kept++ // the call is counted, but made nothing
+						}
+						if name == "ALLOCATIONS" && failed == "cuMemFree_v2" {
+							kept++ // the memory of the BLAS's check
 						}
 						if now-before[name] > kept {
 							t.Errorf("after call %d, %s, failed, %d of %s are left", n, failed, now-before[name], name)
@@ -183,6 +187,7 @@ func (s saboteur) resources() map[string]int {
 	counts := map[string]int{}
 	for made, released := range map[string]string{
 		"ALLOCATIONS": "", "cuModuleLoadData": "", "cuEventCreate": "", "cublasLtCreate": "",
+		"cuStreamCreate":                 "cuStreamDestroy_v2",
 		"cublasLtMatmulPreferenceCreate": "cublasLtMatmulPreferenceDestroy",
 		"cublasLtMatmulDescCreate":       "cublasLtMatmulDescDestroy", "cublasLtMatrixLayoutCreate": "cublasLtMatrixLayoutDestroy",
 	} {

@@ -1,5 +1,7 @@
 package gpu
 
+import "github.com/gornnt/rnnt/internal/backend"
+
 // GEMMOutput is what a GEMM does with C.
 type GEMMOutput int32
 
@@ -20,6 +22,14 @@ type GEMM struct {
 	Output         GEMMOutput
 }
 
+// resultType is that of C, given the factors'.
+func (m GEMM) resultType(factors backend.DType) backend.DType {
+	if m.Output == StoreNarrow {
+		return factors
+	}
+	return factors.Wide()
+}
+
 type gemmArgs struct {
 	gemm         GEMM
 	terms, tiles int32
@@ -37,17 +47,39 @@ const (
 	minPartTerms = 128
 )
 
-// gemm gives a GEMM to the first of the device's libraries that takes it, or else to the embedded kernel.
+// Libraries are wrong, with no error, beyond these sizes. On gfx1201, AMD's launch a grid with a block for every
+// 8 rows along an axis that ends at 65,535 (ROCm/rocm-libraries pull request 9184). On gfx950, hipBLASLt drops
+// stores that lie 2 GiB or more into the result (ROCm/hipBLASLt issue 2299).
+const (
+	maxGEMMRows   = 65535 * 8
+	maxGEMMResult = 1<<31 - 1 // in bytes
+)
+
+// gemm queues a GEMM, in pieces of about equal rows if it is larger than a library may be given.
+// A piece fills any device many times over, so this is done for every vendor.
 func (q *queue) gemm(m GEMM) {
-	q.librariesMu.Lock()
-	defer q.librariesMu.Unlock()
-	if q.libraries == nil {
-		for _, l := range q.device.BLAS() {
-			q.libraries = append(q.libraries, &library{BLASLibrary: l})
-		}
+	q.libraries.Lock()
+	defer q.libraries.Unlock()
+	rows, rowBytes := int(m.M), int(m.N)*m.resultType(q.p.DType).Size()
+	mostRows := max(min(maxGEMMRows, maxGEMMResult/rowBytes)/tileRowUnit, 1) * tileRowUnit
+	pieceRows := roundUp(ceilDiv(rows, ceilDiv(rows, mostRows)), tileRowUnit)
+	for first := 0; first < rows; first += pieceRows {
+		piece := m
+		piece.A += uintptr(first * int(m.AM) * q.p.DType.Size())
+		piece.C += uintptr(first * rowBytes)
+		piece.M = int32(min(pieceRows, rows-first))
+		q.offer(piece)
 	}
-	for _, l := range q.libraries {
-		if q.open(l) && q.libraryGEMM(l, m) {
+}
+
+// offer gives a GEMM to the first of the device's libraries that can be trusted with it, or else to the embedded kernel.
+func (q *queue) offer(m GEMM) {
+	for _, l := range q.libraries.forType(q.device, q.p.DType) {
+		if q.open(l) && q.trusts(l, m) && q.libraryGEMM(l, m, q.batchFor(l, m)) {
+			if !l.used {
+				l.used = true
+				q.gemms.used(l.String(), false)
+			}
 			return
 		}
 	}
@@ -57,17 +89,22 @@ func (q *queue) gemm(m GEMM) {
 	}
 }
 
+// batchFor is the number of equal parts in which a library gets a sum. A long sum is over a tile's rows,
+// so a small power of two divides it.
+func (q *queue) batchFor(l *library, m GEMM) int {
+	parts := 1
+	for wanted := q.partsFor(m); !l.SplitsSums && 2*parts <= wanted && int(m.K)%(2*parts) == 0; {
+		parts *= 2
+	}
+	return parts
+}
+
 // libraryGEMM reports whether the library took the GEMM.
-func (q *queue) libraryGEMM(l *library, m GEMM) bool {
+func (q *queue) libraryGEMM(l *library, m GEMM, parts int) bool {
 	if m.Bias != 0 && !l.AddsBias {
 		biasAlone := m
 		biasAlone.K = 0
 		q.embeddedGEMM(biasAlone)
-	}
-	// A batch has equal parts. A long sum is over a tile's rows, so a small power of two divides it.
-	parts := 1
-	for wanted := q.partsFor(m); !l.SplitsSums && 2*parts <= wanted && int(m.K)%(2*parts) == 0; {
-		parts *= 2
 	}
 	if parts == 1 {
 		return q.multiply(l, m, 1)

@@ -64,6 +64,19 @@ def test_each_replay_has_a_new_dropout_mask_which_backward_shares(gpu):
     assert len(costs) == 4
 
 
+def test_a_joiners_first_step_can_be_captured_though_it_checks_the_blas(gpu):
+    run_python("""
+import warnings, torch, gornnt
+from batches import assert_same, joiner, step
+warnings.simplefilter("error", RuntimeWarning)
+arguments, graph = joiner("cuda", torch.float32), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    got = step(gornnt.joint_rnnt_loss, arguments)
+graph.replay()
+assert_same(got, step(gornnt.joint_rnnt_loss, arguments))
+""")
+
+
 def test_first_call_of_a_process_can_be_captured(gpu):
     run_python("""
 import torch, gornnt

@@ -65,14 +65,33 @@ assert count("LAUNCHES0") > 0
     run_python(PRELUDE.format(library="libamdhip64.so", kind=2) + code, LD_LIBRARY_PATH=drivers)
 
 
-@pytest.mark.parametrize(("blas", "warned_in"), [(None, (0, "forward")), ("partial", (1, "backward"))])
+def install_rocm(drivers, folder, libraries):
+    """Returns the prelude for a stand-in runtime that has these BLAS libraries for gfx942."""
+    shutil.copy(f"{drivers}/libamdhip64.so.7", folder)
+    for name in libraries:
+        (folder / name / "library").mkdir(parents=True)
+        (folder / name / "library/TensileLibrary_lazy_gfx942.dat").touch()
+        (folder / f"lib{name}.so.1").symlink_to("libamdhip64.so.7")
+    return PRELUDE.format(library=str(folder / "libamdhip64.so.7"), kind=2)
+
+
+def test_a_faulty_blas_is_warned_of_and_changes_no_result(drivers, tmp_path):
+    code = """
+import pytest
+driver.standin_targets(b"gfx942")
+driver.standin_set(b"LT_FAULT", 2)  # hipBLASLt ignores the bias
+inputs = joiner(dtype=torch.float32)
+want = step(gornnt.joint_rnnt_loss, inputs)
+on(0)
+with pytest.warns(RuntimeWarning, match="avoids a faulty library.* hipBLASLt .* wrong"):
+    torch.testing.assert_close(step(gornnt.joint_rnnt_loss, inputs), want)
+assert count("rocblas_gemm_strided_batched_ex") > 0
+"""
+    run_python(install_rocm(drivers, tmp_path, ["hipblaslt", "rocblas"]) + code)
+
+
+@pytest.mark.parametrize(("blas", "warned_in"), [([], (0, "forward")), (["hipblaslt"], (1, "backward"))])
 def test_the_slow_gemm_is_warned_of_once(drivers, tmp_path, blas, warned_in):
-    lib = tmp_path / "lib"
-    (lib / "hipblaslt/library").mkdir(parents=True)
-    (lib / "hipblaslt/library/TensileLibrary_lazy_gfx942.dat").touch()
-    shutil.copy(f"{drivers}/libamdhip64.so.7", lib)
-    if blas:
-        (lib / "libhipblaslt.so.1").symlink_to("libamdhip64.so.7")
     code = f"""
 import warnings
 driver.standin_targets(b"gfx942")
@@ -90,7 +109,7 @@ for turn, (index, width) in enumerate([(0, 8), (0, 16), (1, 16), (0, 16)]):
     warned += [(turn, "forward")] * forward + [(turn, "backward")] * (len(caught) - forward)
 assert warned == [{warned_in!r}], warned
 """
-    run_python(PRELUDE.format(library=str(lib / "libamdhip64.so.7"), kind=2) + code)
+    run_python(install_rocm(drivers, tmp_path, blas) + code)
 
 
 def test_the_pruned_recipe(drivers):

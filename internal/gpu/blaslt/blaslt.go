@@ -48,12 +48,20 @@ var Types = map[backend.DType]uintptr{backend.F32: 0, backend.F64: 1, backend.F1
 // A HeuristicResult has room for either library's, which starts with the algorithm.
 type HeuristicResult [12]uint64
 
+// A Filter says whether one of the algorithms that the library suggests for a GEMM may be used.
+// Only a library whose results have the very size of a HeuristicResult can have one.
+type Filter func(*gpu.BLASCall, *HeuristicResult) bool
+
+// filteredCandidates is how many suggestions a Filter chooses from.
+const filteredCandidates = 32
+
 // A BLAS is a handle on the device that was current when it was opened.
 type BLAS struct {
 	*Dialect
-	path   string
-	handle uintptr
-	plans  map[planKey]*plan // nil for a GEMM that has no algorithm
+	path    string
+	handle  uintptr
+	accepts Filter            // or nil, to take the first suggestion
+	plans   map[planKey]*plan // nil for a GEMM that has no algorithm
 
 	create, heuristic, matmul                    dl.Func
 	newDesc, setDesc, freeDesc                   dl.Func
@@ -88,10 +96,10 @@ func (d *Dialect) Bind(find func(name string) dl.Func) *BLAS {
 	}
 }
 
-// Open makes a handle, which is never destroyed.
-func (d *Dialect) Open(lib *dl.Library) (*BLAS, error) {
+// Open makes a handle, which is never destroyed. The filter may be nil.
+func (d *Dialect) Open(lib *dl.Library, accepts Filter) (*BLAS, error) {
 	b := d.Bind(lib.Func)
-	b.path = lib.Name
+	b.path, b.accepts = lib.Name, accepts
 	if err := lib.Err(); err != nil {
 		return nil, backend.Unavailablef("%v", err)
 	}
@@ -182,7 +190,7 @@ func (b *BLAS) newPlan(c *gpu.BLASCall) (*plan, error) {
 	p, found := new(plan), false
 	err := b.describe(p, c)
 	if err == nil {
-		found, err = b.choose(p, c.ScratchBytes)
+		found, err = b.choose(p, c)
 	}
 	if err == nil && found {
 		return p, nil
@@ -234,23 +242,31 @@ func (b *BLAS) describe(p *plan, c *gpu.BLASCall) (err error) {
 	return err
 }
 
-// choose asks for the best algorithm within the scratch memory and the dialect's preferences.
-func (b *BLAS) choose(p *plan, scratchBytes int) (found bool, err error) {
+// choose asks for the best algorithm within the scratch memory, the dialect's preferences and the filter.
+func (b *BLAS) choose(p *plan, c *gpu.BLASCall) (found bool, err error) {
 	var preference uintptr
 	if err := b.call(b.newPreference, uintptr(unsafe.Pointer(&preference))); err != nil {
 		return false, err
 	}
 	defer func() { err = cmp.Or(err, b.call(b.freePreference, preference)) }()
-	err = b.set(b.setPreference, preference, PreferMaxWorkspace, uint64(scratchBytes), 8)
+	err = b.set(b.setPreference, preference, PreferMaxWorkspace, uint64(c.ScratchBytes), 8)
 	for attribute, value := range b.Preferences {
 		err = cmp.Or(err, b.set(b.setPreference, preference, attribute, value, 4))
+	}
+	candidates := make([]HeuristicResult, 1)
+	if b.accepts != nil {
+		candidates = make([]HeuristicResult, filteredCandidates)
 	}
 	var count int32
 	if err == nil {
 		err = b.call(b.heuristic, b.handle, p.desc, p.layouts[0], p.layouts[1], p.layouts[2], p.layouts[2], preference,
-			1, uintptr(unsafe.Pointer(&p.choice)), uintptr(unsafe.Pointer(&count)))
+			uintptr(len(candidates)), uintptr(unsafe.Pointer(&candidates[0])), uintptr(unsafe.Pointer(&count)))
 	}
-	return count > 0 && p.choice[b.ScratchWord] <= uint64(scratchBytes), err
+	for i := 0; err == nil && !found && i < int(count); i++ {
+		p.choice = candidates[i]
+		found = p.choice[b.ScratchWord] <= uint64(c.ScratchBytes) && (b.accepts == nil || b.accepts(c, &p.choice))
+	}
+	return found, err
 }
 
 func (b *BLAS) free(p *plan) (err error) {

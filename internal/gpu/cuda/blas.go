@@ -30,8 +30,8 @@ var cuBLASLt = blaslt.Dialect{
 	ScratchWord: 8,
 }
 
-// newestArchOfCUDA11 is Hopper.
-const newestArchOfCUDA11 = 90
+// hopper is the newest architecture that CUDA 11 knows, and the one with a fault under MPS.
+const hopper = 90
 
 // blasCandidates lists names for the loader to look up, and then the files that pip has installed, as it does with PyTorch.
 func blasCandidates() []string {
@@ -47,14 +47,14 @@ func blasCandidates() []string {
 	return names
 }
 
-func (c *device) BLAS() []gpu.BLASLibrary {
+func (c *device) BLAS(backend.DType) []gpu.BLASLibrary {
 	return []gpu.BLASLibrary{{Name: "cuBLASLt", Open: c.openBLAS, AddsBias: true, SplitsSums: true}}
 }
 
 func (c *device) openBLAS() (gpu.BLAS, error) {
 	// A release that is newer than the driver, or older than the card, would load and then fail.
 	names := slices.DeleteFunc(slices.Clone(c.blasNames), func(name string) bool {
-		return strings.HasSuffix(name, ".so.13") && c.version < 13000 || strings.HasSuffix(name, ".so.11") && c.arch > newestArchOfCUDA11
+		return strings.HasSuffix(name, ".so.13") && c.version < 13000 || strings.HasSuffix(name, ".so.11") && c.arch > hopper
 	})
 	lib := dl.Loaded(names...)
 	var problems []string
@@ -70,7 +70,11 @@ func (c *device) openBLAS() (gpu.BLAS, error) {
 	case lib == nil:
 		return nil, backend.Unavailablef("no cuBLASLt that suits this driver and card %v is in the process, on the loader's path or among pip's packages", names)
 	}
-	b, err := cuBLASLt.Open(lib)
+	accepts, err := c.algorithmFilter(lib)
+	if err != nil {
+		return nil, err
+	}
+	b, err := cuBLASLt.Open(lib, accepts)
 	return wholeSteps{b}, err
 }
 

@@ -5,6 +5,7 @@ package cuda
 import (
 	"cmp"
 	"fmt"
+	"runtime"
 	"sync"
 	"unsafe"
 
@@ -168,3 +169,16 @@ func (c *device) Zero(addr uintptr, bytes int, stream uintptr) error {
 func (c *device) NewEvent() (uintptr, error)         { return c.create(c.newEvent, eventDisableTiming) }
 func (c *device) Record(event, stream uintptr) error { return c.call(c.record, event, stream) }
 func (c *device) Wait(event uintptr) error           { return c.call(c.wait, event) }
+
+func (c *device) NewStream() (uintptr, error)     { return c.create(c.newStream, streamNonBlocking) }
+func (c *device) FreeStream(stream uintptr) error { return c.call(c.freeStream, stream) }
+
+func (c *device) UploadOn(dst uintptr, src []byte, stream uintptr) error {
+	defer runtime.KeepAlive(src)
+	return cmp.Or(c.call(c.uploadAsync, dst, uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)), stream), c.call(c.waitStream, stream))
+}
+
+func (c *device) DownloadOn(dst []byte, src, stream uintptr) error {
+	defer runtime.KeepAlive(dst)
+	return cmp.Or(c.call(c.downloadAsync, uintptr(unsafe.Pointer(&dst[0])), src, uintptr(len(dst)), stream), c.call(c.waitStream, stream))
+}

@@ -16,6 +16,7 @@ import (
 
 // Values from cuda.h. A test compares them.
 const (
+	errorInvalidValue          = 1
 	errorOutOfMemory           = 2
 	errorDeviceUnavailable     = 46
 	errorNoDevice              = 100
@@ -26,6 +27,7 @@ const (
 	attributeSMs      = 16
 	attributeMajor    = 75
 	attributeMinor    = 76
+	attributeUnderMPS = 133
 
 	attributeMaxDynamicShared = 8 // of a kernel
 
@@ -33,6 +35,7 @@ const (
 	hostAllocDeviceMap = 2
 	eventDisableTiming = 2
 	captureModeRelaxed = 2
+	streamNonBlocking  = 1
 	streamPerThread    = 2 // the last of the default streams' handles
 )
 
@@ -54,6 +57,7 @@ type driver struct {
 	alloc, free, allocHost                                                dl.Func
 	upload, download, copy, memset                                        dl.Func
 	newEvent, record, wait                                                dl.Func
+	newStream, freeStream, waitStream, uploadAsync, downloadAsync         dl.Func
 }
 
 // Load opens the system's driver.
@@ -80,6 +84,8 @@ func LoadFrom(path string, blasNames ...string) (gpu.Driver, error) {
 		alloc: lib.Func("cuMemAlloc_v2"), free: lib.Func("cuMemFree_v2"), allocHost: lib.Func("cuMemHostAlloc"),
 		upload: lib.Func("cuMemcpyHtoD_v2"), download: lib.Func("cuMemcpyDtoH_v2"), copy: lib.Func("cuMemcpyDtoD_v2"), memset: lib.Func("cuMemsetD8Async"),
 		newEvent: lib.Func("cuEventCreate"), record: lib.Func("cuEventRecord"), wait: lib.Func("cuEventSynchronize"),
+		newStream: lib.Func("cuStreamCreate"), freeStream: lib.Func("cuStreamDestroy_v2"), waitStream: lib.Func("cuStreamSynchronize"),
+		uploadAsync: lib.Func("cuMemcpyHtoDAsync_v2"), downloadAsync: lib.Func("cuMemcpyDtoHAsync_v2"),
 	}
 	getVersion, initialize, getCount := lib.Func("cuDriverGetVersion"), lib.Func("cuInit"), lib.Func("cuDeviceGetCount")
 	if err := lib.Err(); err != nil {
@@ -148,8 +154,12 @@ func (d *driver) Device(index int) (gpu.Device, gpu.Info, error) {
 	if info.Model = dl.Text(name[:]); err == nil && arch < oldestArch {
 		err = backend.Unavailablef("the %s is %s, and the kernels need sm_%d (Turing) or later", info.Model, info.Arch, oldestArch)
 	}
-	if os.Getenv("CUDA_FORCE_PTX_JIT") == "1" { // the driver will ignore the machine code, and with it the kernels that PTX lacks
+	// With either, the driver may ignore the machine code, and with it the kernels that PTX lacks.
+	// The other kernels are in both, so a variable that the driver does not heed costs only speed.
+	if isSet("CUDA_FORCE_JIT") || isSet("CUDA_FORCE_PTX_JIT") {
 		info.Arch = fmt.Sprintf("compute_%d", oldestArch)
 	}
 	return c, info, err
 }
+
+func isSet(variable string) bool { return cmp.Or(os.Getenv(variable), "0") != "0" }

@@ -4,10 +4,13 @@ package cuda
 
 import (
 	"cmp"
+	"maps"
 	"os"
 	"regexp"
 	"testing"
+	"unsafe"
 
+	"github.com/gornnt/rnnt/internal/gpu/blaslt"
 	"github.com/gornnt/rnnt/internal/gpu/blaslt/blaslttest"
 	"github.com/gornnt/rnnt/internal/testdriver/standin"
 )
@@ -32,7 +35,7 @@ func TestDriverAgainstRealHeaders(t *testing.T) {
 	for name, folder := range map[string]string{"CUDA 12": toolkit, "CUDA 13": wheels} {
 		t.Run(name, func(t *testing.T) {
 			standin.Beliefs{Header: "cuda.h", Folders: []string{folder, toolkit}, Functions: functions, Source: "cuda.cpp", Facts: map[string]int{
-				"CUDA_SUCCESS": 0, "CUDA_ERROR_OUT_OF_MEMORY": errorOutOfMemory, "CUDA_ERROR_NO_DEVICE": errorNoDevice,
+				"CUDA_SUCCESS": 0, "CUDA_ERROR_INVALID_VALUE": errorInvalidValue, "CUDA_ERROR_OUT_OF_MEMORY": errorOutOfMemory, "CUDA_ERROR_NO_DEVICE": errorNoDevice,
 				"CUDA_ERROR_DEVICE_UNAVAILABLE":      errorDeviceUnavailable,
 				"CUDA_ERROR_NO_BINARY_FOR_GPU":       errorNoBinaryForGPU,
 				"CUDA_ERROR_UNSUPPORTED_PTX_VERSION": errorUnsupportedPTXVersion,
@@ -42,10 +45,11 @@ func TestDriverAgainstRealHeaders(t *testing.T) {
 				"CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT":        attributeSMs,
 				"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR":    attributeMajor,
 				"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR":    attributeMinor,
+				"CU_DEVICE_ATTRIBUTE_MPS_ENABLED":                 attributeUnderMPS,
 
 				"CU_MEMHOSTALLOC_PORTABLE": hostAllocPortable, "CU_MEMHOSTALLOC_DEVICEMAP": hostAllocDeviceMap,
 				"CU_EVENT_DISABLE_TIMING": eventDisableTiming, "CU_STREAM_CAPTURE_STATUS_NONE": 0,
-				"CU_STREAM_CAPTURE_MODE_RELAXED": captureModeRelaxed,
+				"CU_STREAM_CAPTURE_MODE_RELAXED": captureModeRelaxed, "CU_STREAM_NON_BLOCKING": streamNonBlocking,
 			}}.Check(t)
 		})
 	}
@@ -59,5 +63,11 @@ func TestBLASAgainstRealHeaders(t *testing.T) {
 	b.Facts["CUBLAS_COMPUTE_32F_FAST_TF32"] = int(cuBLASLt.ComputeTF32)
 	b.Facts["CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK"] = preferReductions
 	b.Facts["CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE"] = reduceInComputeType
+	b.Functions = append(b.Functions, getConfiguration)
+	maps.Copy(b.Facts, map[string]int{
+		"sizeof(cublasLtMatmulHeuristicResult_t)": int(unsafe.Sizeof(blaslt.HeuristicResult{})),
+		"CUBLASLT_ALGO_CONFIG_ID":                 configurationID, "CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID": configurationCluster,
+		"CUBLASLT_CLUSTER_SHAPE_1x1x1": cluster1x1, "CUBLASLT_CLUSTER_SHAPE_2x1x1": cluster2x1, "CUBLASLT_CLUSTER_SHAPE_1x2x1": cluster1x2,
+	})
 	b.Check(t)
 }

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 
+	"github.com/gornnt/rnnt/internal/backend"
 	"github.com/gornnt/rnnt/internal/gpu"
 	"github.com/gornnt/rnnt/internal/gpu/blaslt"
 	"github.com/gornnt/rnnt/internal/gpu/dl"
@@ -29,15 +30,36 @@ const handleBytes = 192 << 20
 
 // BLAS gives neither library scratch memory. hipBLASLt has no switch for atomics, and rocBLAS may pass a GEMM
 // on to it, but their algorithms that join a sum in the order that blocks finish need such memory.
-func (c *device) BLAS() []gpu.BLASLibrary {
-	return []gpu.BLASLibrary{
-		{Name: "hipBLASLt", AddsBias: true, Open: func() (gpu.BLAS, error) { return c.openBLAS(hipBLASLtFiles, c.openHipBLASLt) }},
-		{Name: "rocBLAS", Open: func() (gpu.BLAS, error) { return c.openBLAS(rocBLASFiles, c.openRocBLAS) }},
+func (c *device) BLAS(dtype backend.DType) []gpu.BLASLibrary {
+	lt := gpu.BLASLibrary{Name: "hipBLASLt", AddsBias: true, Open: func() (gpu.BLAS, error) { return c.openBLAS(hipBLASLtFiles, c.openHipBLASLt) }}
+	roc := gpu.BLASLibrary{Name: "rocBLAS", Open: func() (gpu.BLAS, error) { return c.openBLAS(rocBLASFiles, c.openRocBLAS) }}
+	if c.prefersHipBLASLt(dtype) {
+		return []gpu.BLASLibrary{lt, roc}
 	}
+	return []gpu.BLASLibrary{roc, lt}
+}
+
+// hipBLASLtTargets are those on which PyTorch prefers hipBLASLt (its getHipblasltPreferredArchs), each with the first
+// release in which it does.
+var hipBLASLtTargets = map[string]struct {
+	major, minor int32
+	// On Radeon cards hipBLASLt is tuned for 16 bits only. Its float32 is reported to be 4 to 13 times slower than rocBLAS's.
+	only16Bits bool
+}{
+	"gfx90a": {6, 0, false}, "gfx942": {6, 0, false}, "gfx950": {7, 0, false},
+	"gfx1200": {6, 4, true}, "gfx1201": {6, 4, true},
+	"gfx1100": {7, 13, true}, "gfx1101": {7, 13, true}, "gfx1151": {7, 13, true},
+}
+
+// prefersHipBLASLt never does for float64, which PyTorch too gives to rocBLAS.
+func (c *device) prefersHipBLASLt(dtype backend.DType) bool {
+	since, listed := hipBLASLtTargets[c.target]
+	return listed && c.version >= since.major*versionMajor+since.minor*versionMinor &&
+		(dtype.Size() == 2 || dtype == backend.F32 && !since.only16Bits)
 }
 
 func (c *device) openBLAS(files blasFiles, open func(*dl.Library) (gpu.BLAS, error)) (gpu.BLAS, error) {
-	lib, err := files.find(c.driver, c.target)
+	lib, err := files.find(c)
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +83,7 @@ func (c *device) afterLibrary(err error) error {
 	return err
 }
 
-func (c *device) openHipBLASLt(lib *dl.Library) (gpu.BLAS, error) { return hipBLASLt.Open(lib) }
+func (c *device) openHipBLASLt(lib *dl.Library) (gpu.BLAS, error) { return hipBLASLt.Open(lib, nil) }
 
 // inTurn keeps a handle's GEMMs from running on two streams at once, since they share flags in its device memory.
 type inTurn struct {
@@ -82,12 +104,19 @@ func (b *inTurn) Multiply(c *gpu.BLASCall) (err error) {
 	if err == nil && (c.Stream != b.stream || c.Stream == streamPerThread) {
 		err = b.device.Wait(b.event)
 	}
+	var captured bool
+	if err == nil {
+		captured, err = b.device.Capturing(c.Stream)
+	}
 	if err != nil {
+		return err
+	}
+	err = b.device.afterLibrary(b.BLAS.Multiply(c))
+	if captured { // nothing runs yet, and the host could never wait for an event that is part of a graph
 		return err
 	}
 	// The event is recorded now, as the stream may be gone by the time that another needs it.
 	b.stream = c.Stream
-	err = b.device.afterLibrary(b.BLAS.Multiply(c))
 	return cmp.Or(b.record(), err)
 }
 

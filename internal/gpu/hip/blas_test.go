@@ -15,13 +15,13 @@ import (
 
 // forEachLibrary installs each library beside a stand-in runtime of its own.
 func forEachLibrary(t *testing.T, test func(*testing.T, standin.Library, gpu.Device, gpu.BLASLibrary)) {
-	for i, library := range new(device).BLAS() {
+	for i, library := range new(device).BLAS(backend.F64) {
 		t.Run(library.Name, func(t *testing.T) {
 			lib, d := loadStandIn(t, "gfx942")
 			standin.InstallBLAS(t, lib.Name, strings.ToLower(library.Name), "gfx942")
 			c, _, err := d.Device(0)
 			must(t, err)
-			test(t, lib, c, c.BLAS()[i])
+			test(t, lib, c, c.BLAS(backend.F64)[i])
 		})
 	}
 }
@@ -43,6 +43,34 @@ func multiplyOn(t *testing.T, c gpu.Device, blas gpu.BLAS, stream uintptr) error
 		t.Errorf("got %v", values[8:])
 	}
 	return nil
+}
+
+func TestTheFirstLibraryForEachTarget(t *testing.T) {
+	for _, c := range []struct {
+		target  string
+		version int
+		// The types for which hipBLASLt comes first.
+		want string
+	}{
+		{"gfx908", 71400000, ""}, {"gfx1030", 71400000, ""}, {"gfx1102", 71400000, ""},
+		{"gfx90a", 60032830, "float16 bfloat16 float32"}, {"gfx942", 60032830, "float16 bfloat16 float32"},
+		{"gfx950", 70051831, "float16 bfloat16 float32"},
+		{"gfx1201", 60342134, ""}, {"gfx1201", 60443482, "float16 bfloat16"},
+		{"gfx1100", 70253211, ""}, {"gfx1100", 71326176, "float16 bfloat16"}, {"gfx1151", 100100000, "float16 bfloat16"},
+	} {
+		var got []string
+		for _, dtype := range []backend.DType{backend.F16, backend.BF16, backend.F32, backend.F64} {
+			card := &device{driver: &driver{version: int32(c.version)}, target: c.target}
+			if libraries := card.BLAS(dtype); len(libraries) != 2 || libraries[0].Name == libraries[1].Name {
+				t.Errorf("%+v: the libraries are %v", c, libraries)
+			} else if libraries[0].Name == "hipBLASLt" {
+				got = append(got, backend.DTypeNames[dtype])
+			}
+		}
+		if strings.Join(got, " ") != c.want {
+			t.Errorf("%+v: got %v", c, got)
+		}
+	}
 }
 
 func TestAStreamMayBeDestroyedAfterItsGEMM(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"runtime"
 	"unsafe"
 
 	"github.com/gornnt/rnnt/internal/backend"
@@ -16,9 +17,10 @@ import (
 
 type device struct {
 	*driver
-	index  uintptr
-	target string
-	module uintptr // kept from a Load that failed halfway, for the next
+	index    uintptr
+	target   string
+	features []string // as in xnack-
+	module   uintptr  // kept from a Load that failed halfway, for the next
 }
 
 // For returns c, since HIP has one context for each device.
@@ -128,3 +130,18 @@ func (c *device) Zero(addr uintptr, bytes int, stream uintptr) error {
 func (c *device) NewEvent() (uintptr, error)         { return c.create(c.newEvent, eventDisableTiming) }
 func (c *device) Record(event, stream uintptr) error { return c.call(c.record, event, stream) }
 func (c *device) Wait(event uintptr) error           { return c.call(c.wait, event) }
+
+func (c *device) NewStream() (uintptr, error)     { return c.create(c.newStream, streamNonBlocking) }
+func (c *device) FreeStream(stream uintptr) error { return c.call(c.freeStream, stream) }
+
+func (c *device) UploadOn(dst uintptr, src []byte, stream uintptr) error {
+	defer runtime.KeepAlive(src)
+	err := c.call(c.copyAsync, dst, uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)), memcpyHostToDevice, stream)
+	return cmp.Or(err, c.call(c.waitStream, stream))
+}
+
+func (c *device) DownloadOn(dst []byte, src, stream uintptr) error {
+	defer runtime.KeepAlive(dst)
+	err := c.call(c.copyAsync, uintptr(unsafe.Pointer(&dst[0])), src, uintptr(len(dst)), memcpyDeviceToHost, stream)
+	return cmp.Or(err, c.call(c.waitStream, stream))
+}

@@ -1,6 +1,6 @@
 //go:build linux && (amd64 || arm64)
 
-// Package hip binds AMD's HIP runtime, libamdhip64, of ROCm 6 and 7.
+// Package hip binds AMD's HIP runtime, libamdhip64, of ROCm 6 and later.
 package hip
 
 import (
@@ -34,6 +34,7 @@ const (
 	eventDisableTiming = 2
 	captureStatusNone  = 0
 	captureModeRelaxed = 2
+	streamNonBlocking  = 1
 	streamPerThread    = 2 // one handle for a different stream in each thread
 
 	// A version is major*versionMajor + minor*versionMinor + patch.
@@ -66,6 +67,7 @@ type driver struct {
 	loadModule, getFunction, launch, isCapturing, exchangeCaptureMode dl.Func
 	alloc, free, allocHost, copy, memset                              dl.Func
 	newEvent, record, wait                                            dl.Func
+	newStream, freeStream, waitStream, copyAsync                      dl.Func
 }
 
 // Load opens the runtime that the process already has, or else the machine's. docs/reference/amd.md gives the order.
@@ -81,7 +83,7 @@ func Load() (gpu.Driver, error) {
 func LoadFrom(path string) (gpu.Driver, error) {
 	lib, err := dl.Open(path)
 	if err != nil {
-		return nil, backend.Unavailablef("no HIP runtime was found (%v): install ROCm 6 or 7", err)
+		return nil, backend.Unavailablef("no HIP runtime was found (%v): install ROCm 6 or later", err)
 	}
 	return start(lib, true)
 }
@@ -98,6 +100,8 @@ func bind(find func(name string) dl.Func) *driver {
 		alloc:               find("hipMalloc"), free: find("hipFree"), allocHost: find("hipHostMalloc"),
 		copy: find("hipMemcpy"), memset: find("hipMemsetAsync"),
 		newEvent: find("hipEventCreateWithFlags"), record: find("hipEventRecord"), wait: find("hipEventSynchronize"),
+		newStream: find("hipStreamCreateWithFlags"), freeStream: find("hipStreamDestroy"),
+		waitStream: find("hipStreamSynchronize"), copyAsync: find("hipMemcpyAsync"),
 	}
 }
 
@@ -107,7 +111,7 @@ func start(lib *dl.Library, private bool) (gpu.Driver, error) {
 	d := bind(lib.Func)
 	d.path, d.private = lib.Name, private
 	if err := lib.Err(); err != nil {
-		return nil, backend.Unavailablef("the HIP runtime is too old (%v): install ROCm 6 or 7, and set ROCM_PATH if it is not in /opt/rocm", err)
+		return nil, backend.Unavailablef("the HIP runtime is too old (%v): install ROCm 6 or later, and set ROCM_PATH if it is not in /opt/rocm", err)
 	}
 	status := int32(d.initialize.Call(0))
 	err := d.explain(d.initialize, status)
@@ -126,7 +130,7 @@ func start(lib *dl.Library, private bool) (gpu.Driver, error) {
 		return nil, backend.Unavailablef("the HIP runtime %s does not start: %v", d.path, err)
 	}
 	if d.version < oldestMajor*versionMajor {
-		return nil, backend.Unavailablef("the HIP runtime is too old (%s): install ROCm 6 or 7", d.Describe())
+		return nil, backend.Unavailablef("the HIP runtime is too old (%s): install ROCm 6 or later", d.Describe())
 	}
 	return d, nil
 }
@@ -166,7 +170,7 @@ func (d *driver) Device(index int) (gpu.Device, gpu.Info, error) {
 		return nil, gpu.Info{}, err
 	}
 	// The images suit either setting of the features that follow, as in gfx90a:sramecc+:xnack-.
-	target, _, _ := strings.Cut(dl.Text(p.target[:]), ":")
+	target, features, _ := strings.Cut(dl.Text(p.target[:]), ":")
 	info := gpu.Info{Model: dl.Text(p.name[:]), Arch: target, Lanes: kernels.ROCmLanes(target), SMs: int(p.processors)}
 	if info.Model == "" { // as with a card that is newer than the machine's libdrm
 		info.Model = "AMD GPU"
@@ -175,5 +179,5 @@ func (d *driver) Device(index int) (gpu.Device, gpu.Info, error) {
 		return nil, info, backend.Unavailablef("the %s is %s, and there are kernels only for %s: use another card or the CPU, or see docs/reference/amd.md for HSA_OVERRIDE_GFX_VERSION and for adding a target",
 			info.Model, target, strings.Join(kernels.ROCmTargets, ", "))
 	}
-	return &device{driver: d, index: uintptr(index), target: target}, info, nil
+	return &device{driver: d, index: uintptr(index), target: target, features: strings.Split(features, ":")}, info, nil
 }

@@ -72,7 +72,7 @@ func TestRuntimesThatCannotBeUsed(t *testing.T) {
 		want    []string
 	}{
 		{"DEVICES", 0, []string{"found no card", "/dev/kfd", "HIP_VISIBLE_DEVICES"}},
-		{"HIP_VERSION", 50731921, []string{"too old", "HIP 5.7", "install ROCm 6 or 7"}},
+		{"HIP_VERSION", 50731921, []string{"too old", "HIP 5.7", "install ROCm 6 or later"}},
 		{"FAIL_AT", 1, []string{"does not start", "hipInit failed with hipErrorStandIn (719): the stand-in refused"}},
 		{"FAIL_AT", 2, []string{"does not start", "hipGetDeviceCount"}},
 		{"FAIL_AT", 3, []string{"does not start", "hipRuntimeGetVersion"}},

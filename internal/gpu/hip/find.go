@@ -17,7 +17,8 @@ import (
 
 const plainName = "libamdhip64.so"
 
-var versionedNames = []string{plainName + ".7", plainName + ".6"}
+// versionedNames are what the loader is asked for, since it cannot be asked for a pattern. In a folder, any release is found.
+var versionedNames = []string{plainName + ".10", plainName + ".9", plainName + ".8", plainName + ".7", plainName + ".6"}
 
 var runtimeName = fileName("amdhip64")
 
@@ -54,7 +55,7 @@ func openFirst(names []string) (*dl.Library, error) {
 			problems = append(problems, fmt.Sprintf("%s does not load: %v", name, err))
 		}
 	}
-	const advice = "install ROCm 6 or 7, and set ROCM_PATH if it is not in /opt/rocm"
+	const advice = "install ROCm 6 or later, and set ROCM_PATH if it is not in /opt/rocm"
 	if len(problems) > 0 {
 		return nil, backend.Unavailablef("no usable HIP runtime was found (%s): %s", strings.Join(problems, "; "), advice)
 	}
@@ -82,9 +83,14 @@ func candidates(standardFolder string) (names []string) {
 		}
 	}
 	addInstall := func(root string) {
-		if root != "" {
-			add(filepath.Join(root, "lib"))
-			add(filepath.Join(root, "lib64"))
+		if root == "" {
+			return
+		}
+		add(filepath.Join(root, "lib"))
+		add(filepath.Join(root, "lib64"))
+		// From 7.14 on, each release has a folder such as core-7.14, and only a full installation links lib to one.
+		for _, core := range dl.NewestFirst(root, "core") {
+			add(filepath.Join(core, "lib"))
 		}
 	}
 	addInstall(os.Getenv("ROCM_HOME"))

@@ -5,7 +5,6 @@ package hip
 import (
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/gornnt/rnnt/internal/backend"
@@ -26,10 +25,10 @@ var (
 
 // find opens the copy that the process has, or else the one that was installed with its runtime.
 // One from another ROCm would bring a second runtime with it.
-func (f blasFiles) find(d *driver, target string) (*dl.Library, error) {
-	name, runtime := fileName(strings.ToLower(f.name)), d.file()
+func (f blasFiles) find(c *device) (*dl.Library, error) {
+	name, runtime := fileName(strings.ToLower(f.name)), c.file()
 	var paths []string
-	if !d.private {
+	if !c.private {
 		paths = mapped(name)
 	}
 	for _, folder := range foldersOf(runtime) {
@@ -41,8 +40,8 @@ func (f blasFiles) find(d *driver, target string) (*dl.Library, error) {
 		return nil, backend.Unavailablef("%s is neither in the process nor installed with %s", f.name, runtime)
 	}
 	// Asked for a GEMM on a card that it has no kernels for, rocBLAS ends the process, and hipBLASLt prints errors.
-	if !f.hasKernels(filepath.Dir(paths[0]), target) {
-		return nil, backend.Unavailablef("%s (%s) has no kernels for %s", f.name, paths[0], target)
+	if !f.hasKernels(filepath.Dir(paths[0]), c) {
+		return nil, backend.Unavailablef("%s (%s) has no kernels for %s", f.name, paths[0], c.target)
 	}
 	lib, err := dl.Open(paths[0])
 	if err != nil {
@@ -76,8 +75,8 @@ func foldersOf(runtime string) (folders []string) {
 	return folders
 }
 
-// hasKernels looks for a target's files where a library in this folder does.
-func (f blasFiles) hasKernels(folder, target string) bool {
+// hasKernels looks for a card's files where a library in this folder does.
+func (f blasFiles) hasKernels(folder string, c *device) bool {
 	own := filepath.Join(folder, strings.ToLower(f.name))
 	places := []string{filepath.Join(own, "library"), filepath.Join(folder, "library")}
 	for _, release := range dl.NewestFirst(own, "") { // as Debian has them
@@ -86,12 +85,19 @@ func (f blasFiles) hasKernels(folder, target string) bool {
 	if chosen, set := os.LookupEnv(f.variable); set {
 		places = []string{chosen}
 	}
-	return slices.ContainsFunc(places, func(place string) bool {
-		for _, prefix := range []string{"TensileLibrary_lazy_", "TensileLibrary_"} {
-			if len(dl.NewestFirst(place, prefix+target))+len(dl.NewestFirst(filepath.Join(place, target), prefix+target)) > 0 {
-				return true
+	// Later releases have a folder for each target, or for each with its setting of xnack, as in gfx90a-xnack+.
+	subfolders := []string{"", c.target}
+	for _, feature := range c.features {
+		subfolders = append(subfolders, c.target+"-"+feature)
+	}
+	for _, place := range places {
+		for _, subfolder := range subfolders {
+			for _, prefix := range []string{"TensileLibrary_lazy_", "TensileLibrary_"} {
+				if len(dl.NewestFirst(filepath.Join(place, subfolder), prefix+c.target+".")) > 0 {
+					return true
+				}
 			}
 		}
-		return false
-	})
+	}
+	return false
 }

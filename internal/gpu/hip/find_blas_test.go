@@ -39,6 +39,12 @@ func TestWhereABLASIsFound(t *testing.T) {
 			name: "pip", runtime: "_rocm_sdk_core/lib",
 			files: "_rocm_sdk_libraries_gfx90X/lib/librocblas.so.5 _rocm_sdk_libraries_gfx90X/lib/rocblas/library/gfx90a" + kernels,
 		},
+		{name: "a folder for xnack", runtime: "core-10.0/lib", files: "core-10.0/lib/librocblas.so.6 core-10.0/lib/rocblas/library/gfx90a-xnack-" + kernels},
+		{
+			name: "a folder for the other xnack", runtime: "lib", files: "lib/librocblas.so.5 lib/rocblas/library/gfx90a-xnack+" + kernels,
+			refusal: "has no kernels for gfx90a",
+		},
+		{name: "compressed", runtime: "lib", files: "lib/librocblas.so.5 lib/rocblas/library/gfx90a" + kernels + ".zlib"},
 		{name: "the variable", runtime: "lib", files: "lib/librocblas.so.4 mine" + kernels, variable: "mine"},
 		{
 			name: "the variable is wrong", runtime: "lib", files: "lib/librocblas.so.4 lib/rocblas/library" + kernels,
@@ -56,7 +62,11 @@ func TestWhereABLASIsFound(t *testing.T) {
 			if c.variable != "" {
 				t.Setenv(rocBLASFiles.variable, filepath.Join(root, c.variable))
 			}
-			lib, err := rocBLASFiles.find(&driver{path: filepath.Join(root, c.runtime, "libamdhip64.so.7"), private: true}, "gfx90a")
+			_, d := loadStandIn(t, "gfx90a:sramecc+:xnack-")
+			card, _, err := d.Device(0)
+			must(t, err)
+			d.(*driver).path = filepath.Join(root, c.runtime, "libamdhip64.so.7")
+			lib, err := rocBLASFiles.find(card.(*device))
 			if c.refusal != "" {
 				wantError(t, err, backend.ErrUnavailable, c.refusal)
 			} else if must(t, err); lib.Name != filepath.Join(root, strings.Fields(c.files)[0]) {
@@ -71,7 +81,7 @@ func TestTheBLASInTheProcessComesFirst(t *testing.T) {
 	root := installFiles(t, "rocm/libhipblaslt.so.1 rocm"+kernels+" wheel/libhipblaslt-0a1b.so.0 wheel"+kernels)
 	loaded, err := dl.Open(filepath.Join(root, "wheel/libhipblaslt-0a1b.so.0"))
 	must(t, err)
-	lib, err := hipBLASLtFiles.find(&driver{path: filepath.Join(root, "rocm/libamdhip64.so.7")}, "gfx942")
+	lib, err := hipBLASLtFiles.find(&device{driver: &driver{path: filepath.Join(root, "rocm/libamdhip64.so.7")}, target: "gfx942"})
 	if must(t, err); lib.Name != loaded.Name {
 		t.Errorf("got %s", lib.Name)
 	}

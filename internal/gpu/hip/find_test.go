@@ -103,13 +103,14 @@ func TestSearchOrder(t *testing.T) {
 	const core = "/lib/python3.12/site-packages/_rocm_sdk_core/lib/libamdhip64.so.7"
 	order := []string{
 		"wheel.libs/libamdhip64-0a1b2c3d.so.6.2.41134", // in the process
-		"home/lib/libamdhip64.so.7", "home/lib/libamdhip64.so.6", "home/lib/libamdhip64.so",
+		"home/lib/libamdhip64.so.11", "home/lib/libamdhip64.so.7", "home/lib/libamdhip64.so.6", "home/lib/libamdhip64.so",
 		"path/lib64/libamdhip64.so.6.4.60401",
 		"pythonpath/_rocm_sdk_core/lib/libamdhip64.so.7",
 		"own" + core, "venv" + core, "venv/lib/python3.12/site-packages/_rocm_sdk_devel/lib/libamdhip64.so",
 		"conda" + core, "python" + core, "user/.local" + core,
 		"loader/libamdhip64.so",
-		"opt/rocm/lib/libamdhip64.so.6", "opt/rocm-6.10.0/lib/libamdhip64.so.6", "opt/rocm-6.4.1/lib/libamdhip64.so.6",
+		"opt/rocm/lib/libamdhip64.so.6", "opt/rocm/core-10.1/lib/libamdhip64.so.8", "opt/rocm/core-7.14/lib/libamdhip64.so.7",
+		"opt/rocm-6.10.0/lib/libamdhip64.so.6", "opt/rocm-6.4.1/lib/libamdhip64.so.6",
 		"venv/lib/python3.12/site-packages/torch/lib/libamdhip64.so",
 	}
 	for _, name := range order {
@@ -131,6 +132,15 @@ func TestSearchOrder(t *testing.T) {
 	}
 }
 
+// The loader's cache and a program's run path have folders that the search cannot list.
+func TestTheLoaderIsAskedForLaterReleases(t *testing.T) {
+	root := bareRoot(t)
+	place(t, root+"/relative/libamdhip64.so.8", standInBytes(t))
+	if got := loadInChild(t, root, "LD_LIBRARY_PATH=relative", "STANDIN_HIP_VERSION=100100000"); got != "libamdhip64.so.8, HIP 10.1" {
+		t.Error(got)
+	}
+}
+
 func TestUnusableRuntimesArePassedOverAndNamed(t *testing.T) {
 	root, library := bareRoot(t), standInBytes(t)
 	place(t, root+"/old/lib/libamdhip64.so.5.7.1", library)
@@ -139,7 +149,7 @@ func TestUnusableRuntimesArePassedOverAndNamed(t *testing.T) {
 	place(t, root+"/broken/lib/libamdhip64.so.6", []byte("not a library"))
 	env := []string{"ROCM_HOME=" + root + "/old", "ROCM_PATH=" + root + "/broken"}
 	wantText(t, loadInChild(t, root, env...), "unavailable: no usable HIP runtime", "old/lib/libamdhip64.so is for ROCm 5",
-		"broken/lib/libamdhip64.so.6 does not load", "install ROCm 6 or 7")
+		"broken/lib/libamdhip64.so.6 does not load", "install ROCm 6 or later")
 
 	place(t, root+"/opt/rocm/lib/libamdhip64.so.6", library)
 	wantText(t, loadInChild(t, root, env...), "opt/rocm/lib/libamdhip64.so.6, HIP")

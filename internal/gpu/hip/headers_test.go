@@ -36,7 +36,8 @@ func TestAgainstRealHeaders(t *testing.T) {
 		"hipMemcpyHostToDevice": memcpyHostToDevice, "hipMemcpyDeviceToHost": memcpyDeviceToHost, "hipMemcpyDeviceToDevice": memcpyDeviceToDevice,
 		"hipHostMallocPortable": hostMallocPortable, "hipHostMallocMapped": hostMallocMapped, "hipHostMallocCoherent": hostMallocCoherent,
 		"hipEventDisableTiming": eventDisableTiming, "hipStreamCaptureStatusNone": captureStatusNone,
-		"hipStreamCaptureModeRelaxed": captureModeRelaxed, "sizeof(hipError_t)": 4, "sizeof(hipStreamCaptureStatus)": 4,
+		"hipStreamCaptureModeRelaxed": captureModeRelaxed, "hipStreamNonBlocking": streamNonBlocking,
+		"sizeof(hipError_t)": 4, "sizeof(hipStreamCaptureStatus)": 4,
 		fmt.Sprintf("HIP_VERSION / %d - HIP_VERSION_MAJOR", versionMajor):                     0,
 		fmt.Sprintf("HIP_VERSION %% %d / %d - HIP_VERSION_MINOR", versionMajor, versionMinor): 0,
 	}

@@ -108,7 +108,7 @@ func TestComgrReadsEachObject(t *testing.T) {
 	}
 	for _, target := range kernels.ROCmTargets {
 		t.Run(target, func(t *testing.T) {
-			if slices.Contains([]string{"gfx950", "gfx1152", "gfx1153", "gfx1250"}, target) && !slices.Contains(known, triple+target) {
+			if slices.Contains([]string{"gfx950", "gfx1153", "gfx1250"}, target) && !slices.Contains(known, triple+target) {
 				t.Skip("this comgr is older than the target")
 			}
 			c := comgr{t, lib}

@@ -34,7 +34,7 @@ function(gpuext_find_rocm)
   endif()
 
   # ROCm from pip has the runtime under its versioned name alone.
-  find_library(runtime_found NAMES amdhip64 libamdhip64.so.7 libamdhip64.so.6 NAMES_PER_DIR
+  find_library(runtime_found NAMES amdhip64 libamdhip64.so.8 libamdhip64.so.7 libamdhip64.so.6 NAMES_PER_DIR
                HINTS "${home}/lib" "${home}/lib64" REQUIRED)
   add_library(gpuext::hip UNKNOWN IMPORTED GLOBAL)
   set_target_properties(gpuext::hip PROPERTIES

@@ -1,4 +1,4 @@
-"""Warns, once in a process, that a joiner's GEMMs have gone to the slow kernel."""
+"""Warns, once in a process, that a joiner's GEMMs have gone to the slow kernel, or past a faulty BLAS."""
 
 import warnings
 
@@ -15,6 +15,6 @@ def check(problem: abi.Problem) -> None:
         return
     try:
         call("rnnt_check_gemm", problem)
-    except RuntimeError as slow:
+    except RuntimeError as trouble:
         _warned = True
-        warnings.warn(f"{slow}. `rnnt doctor` shows the GEMM in use.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"{trouble}. `rnnt doctor` shows the GEMM in use.", RuntimeWarning, stacklevel=2)

@@ -1,5 +1,6 @@
 // The parts of hipBLASLt and rocBLAS that the joiner uses. They refuse what the real ones refuse, and also
 // what those would accept and then get wrong, or compute in an order that varies.
+// They also have the real ones' reported faults at large sizes.
 // Settings: LT_LACKS is a hipDataType plus 1, for whose GEMMs with a wider result hipBLASLt has no algorithm, as
 // gfx90a's has none for bfloat16. LT_WANTS_WORKSPACE makes it offer an algorithm that needs more than it may have.
 // With LT_NO_F64_BIAS it has no bias epilogue in float64, as in ROCm 6. DESTROYED is a stream that no longer exists.
@@ -9,6 +10,7 @@
 
 extern "C" int standin_device();
 extern "C" int standin_failed(int status);
+extern "C" bool standin_is(const char *target);
 
 // A function that allocates or launches fails in the runtime, which keeps that status for the thread.
 #define ENTER_RUNTIME() \
@@ -38,12 +40,18 @@ struct Handle {
 
   bool take_turn(uintptr_t on) {
     if (device != standin_device()) return false;
+    if (on == machine::kCapturingStream) return queue(on), true;  // it does not run yet
     if (on != last_stream && setting(("FINISHED" + std::to_string(last_stream)).c_str(), 0) < ticket) return false;
     return last_stream = on, ticket = queue(on), true;
   }
 };
 
 bool is_operation(u64 value) { return value == kOperationNone || value == kOperationTranspose; }
+
+// On gfx1201, both libraries launch too few blocks for more than 2^19 columns of float32 or float64.
+void limit_columns(blas::Gemm &g) {
+  if (standin_is("gfx1201") && g.la.type <= blas::kF64) g.most_columns = 1 << 19;
+}
 
 namespace lt {
 
@@ -148,7 +156,7 @@ int hipblasLtMatmul(Handle *handle, lt::Desc *desc, const void *alpha, const voi
                     const void *c, Layout *lc, void *d, Layout *ld, const lt::Algorithm *algorithm, void *workspace, size_t workspace_bytes,
                     uintptr_t stream) {
   ENTER_RUNTIME();
-  const blas::Gemm g = desc->gemm(la, lb, ld);
+  blas::Gemm g = desc->gemm(la, lb, ld);
   const u64 *attributes = desc->attributes;
   const void *bias = attributes[lt::kEpilogue] == lt::kEpilogueBias ? reinterpret_cast<const void *>(attributes[lt::kBias]) : nullptr;
   if (!alpha || !beta || !a || !b || !c || !d || (!workspace && workspace_bytes) || lc != ld || !g.shapes_agree() ||
@@ -158,6 +166,8 @@ int hipblasLtMatmul(Handle *handle, lt::Desc *desc, const void *alpha, const voi
   // An algorithm that may have a workspace may join a split sum in any order.
   if (algorithm->max_workspace_bytes || !handle->take_turn(stream)) return lt::kExecutionFailed;
   if (ld->batch > 1) standin_set("BATCH", int(ld->batch));
+  if (standin_is("gfx950") && ld->type == blas::kBF16) g.most_bytes = i64(1) << 31;
+  limit_columns(g), g.plant("LT_FAULT");
   return g.run(alpha, a, b, beta, c, bias, d, g.depth()), 0;
 }
 
@@ -186,16 +196,17 @@ int rocblas_gemm_strided_batched_ex(Handle *handle, int op_a, int op_b, int m, i
   ENTER_RUNTIME();
   if (!is_operation(op_a) || !is_operation(op_b) || c_type != d_type || algorithm || solution || flags) return roc::kInvalidValue;
   const bool ta = op_a == kOperationTranspose, tb = op_b == kOperationTranspose;
-  const blas::Gemm g = {{roc::type_of(a_type), ta ? k : m, ta ? m : k, lda, batch, stride_a},
-                        {roc::type_of(b_type), tb ? n : k, tb ? k : n, ldb, batch, stride_b},
-                        {roc::type_of(d_type), m, n, ldd, batch, stride_d},
-                        ta, tb, roc::type_of(compute_type)};
+  blas::Gemm g = {{roc::type_of(a_type), ta ? k : m, ta ? m : k, lda, batch, stride_a},
+                  {roc::type_of(b_type), tb ? n : k, tb ? k : n, ldb, batch, stride_b},
+                  {roc::type_of(d_type), m, n, ldd, batch, stride_d},
+                  ta, tb, roc::type_of(compute_type)};
   if (!g.shapes_agree() || ldc != ldd || stride_c != stride_d) return roc::kInvalidSize;
   if (!alpha || !beta || !a || !b || !c || !d) return roc::kInvalidPointer;
   if (!g.types_agree() || g.la.type < 0) return roc::kNotImplemented;
   // It may pass a GEMM on to hipBLASLt, with its workspace.
   if (handle->atomics || handle->workspace_bytes > 256 || !handle->take_turn(handle->stream)) return roc::kInternalError;
   if (batch > 1) standin_set("BATCH", batch);
+  limit_columns(g), g.plant("ROC_FAULT");
   return g.run(alpha, a, b, beta, c, nullptr, d, k), 0;
 }
 }

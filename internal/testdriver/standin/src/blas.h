@@ -1,5 +1,6 @@
 // The textbook's column-major GEMM, which every stand-in BLAS computes with.
 #pragma once
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -33,11 +34,22 @@ inline void store(int type, void *p, i64 i, double x) {
   else static_cast<u16 *>(p)[i] = type == kF16 ? rnnt::F16::narrow(x) : rnnt::BF16::narrow(x);
 }
 
+// What a library gets wrong, with no error. A test plants one of these with the setting LT_FAULT or ROC_FAULT, and
+// confines it to the factors' type with FAULT_TYPE, a Type plus 1.
+enum Fault { kNoFault, kSkipsLastColumn, kIgnoresBias, kIgnoresOldC, kIgnoresBatchStride };
+
 // d = alpha op(a) op(b) + beta c + bias, where c has the layout of d.
 struct Gemm {
   Layout la, lb, ld;
   bool transpose_a, transpose_b;
   int scale_type;
+  // Nothing is stored beyond these.
+  i64 most_columns = INT64_MAX, most_bytes = INT64_MAX;
+  Fault fault = kNoFault;
+
+  void plant(const char *setting) {
+    if (machine::setting("FAULT_TYPE", la.type + 1) == la.type + 1) fault = Fault(machine::setting(setting, fault));
+  }
 
   i64 depth() const { return transpose_a ? la.rows : la.columns; }
 
@@ -53,17 +65,21 @@ struct Gemm {
   }
 
   void run(const void *alpha, const void *a, const void *b, const void *beta, const void *c, const void *bias, void *d, i64 terms) const {
+    // With the setting COLUMN_STEP only every so many columns are computed, so that a test can afford a huge GEMM.
+    const i64 step = machine::setting("COLUMN_STEP", 1), entry_bytes = ld.type == kF64 ? 8 : ld.type == kF32 ? 4 : 2;
+    const i64 end = std::min(ld.columns - (fault == kSkipsLastColumn), most_columns);
     for (i64 i = 0; i < ld.batch; i++) {
-      const std::vector<double> rows = lines(la, a, i, transpose_a, ld.rows), columns = lines(lb, b, i, !transpose_b, ld.columns);
-      for (i64 n = 0; n < ld.columns; n++) {
+      const i64 part = fault == kIgnoresBatchStride ? 0 : i;
+      const std::vector<double> rows = lines(la, a, part, transpose_a, ld.rows), columns = lines(lb, b, part, !transpose_b, ld.columns);
+      for (i64 n = 0; n < end; n += step) {
         for (i64 m = 0; m < ld.rows; m++) {
           double sum = 0;
           for (i64 k = 0; k < terms; k++) sum += rows[m * depth() + k] * columns[n * depth() + k];
           const i64 at = i * ld.batch_stride + n * ld.pitch + m;
           sum *= load(scale_type, alpha, 0);
-          if (const double scale = load(scale_type, beta, 0)) sum += scale * load(ld.type, c, at);
-          if (bias) sum += load(ld.type, bias, m);
-          store(ld.type, d, at, sum);
+          if (const double scale = load(scale_type, beta, 0); scale && fault != kIgnoresOldC) sum += scale * load(ld.type, c, at);
+          if (bias && fault != kIgnoresBias) sum += load(ld.type, bias, m);
+          if (at * entry_bytes < most_bytes) store(ld.type, d, at, sum);
         }
       }
     }

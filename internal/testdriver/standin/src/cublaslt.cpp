@@ -1,11 +1,12 @@
-// The part of cuBLASLt that the joiner uses.
+// The part of cuBLASLt that the joiner uses. With the setting MPS, the process has only a share of the card.
+// The counter CLUSTER has the shape of the last GEMM's clusters.
 #include "blas.h"
 
 using blas::Layout;
 
 namespace {
 
-enum { kNotInitialized = 1, kNotSupported = 15, kTransA = 3, kTransB = 4, kEpilogue = 7, kBias = 8 };
+enum { kNotInitialized = 1, kInvalidValue = 7, kNotSupported = 15, kTransA = 3, kTransB = 4, kEpilogue = 7, kBias = 8 };
 
 struct Desc {
   int scale_type;
@@ -19,8 +20,10 @@ struct Preference {
 };
 
 struct Algorithm {
-  u64 scratch_bytes, reductions, unused[6];
+  u64 scratch_bytes, reductions, cluster, unused[5];
 };
+
+enum { kAlgorithmID = 0, kClusterShape = 8, kCluster2x1 = 3, kCluster4x1 = 4, kCluster2x2 = 6 };
 
 struct Result {
   Algorithm algorithm;
@@ -46,8 +49,16 @@ int cublasLtMatmulAlgoGetHeuristic(uintptr_t, const Desc *, const Layout *a, con
                                    int wanted, Result *results, int *found) {
   ENTER();
   if (machine::setting("LT_LACKS", 0) == a->type + 1) return kNotSupported;  // a cudaDataType plus 1
-  *results = {{p->attributes[kMaxWorkspace], p->attributes[kReductions]}, p->attributes[kMaxWorkspace]};
-  return *found = wanted, 0;
+  const u64 clusters[] = {kCluster4x1, kCluster2x2, kCluster2x1};
+  *found = std::min(wanted, 3);
+  for (int i = 0; i < *found; i++) results[i] = {{p->attributes[kMaxWorkspace], p->attributes[kReductions], clusters[i]}, p->attributes[kMaxWorkspace]};
+  return 0;
+}
+
+int cublasLtMatmulAlgoConfigGetAttribute(const Algorithm *algorithm, int attribute, void *value, size_t bytes, size_t *written) {
+  if (bytes != (attribute == kAlgorithmID ? 4 : attribute == kClusterShape ? 2 : 0)) return kInvalidValue;
+  const u64 answer = attribute == kAlgorithmID ? 66 : algorithm->cluster;
+  return memcpy(value, &answer, *written = bytes), 0;
 }
 
 int cublasLtMatmul(uintptr_t, const Desc *desc, const void *alpha, const void *a, const Layout *la, const void *b, const Layout *lb,
@@ -55,13 +66,17 @@ int cublasLtMatmul(uintptr_t, const Desc *desc, const void *alpha, const void *a
                    size_t scratch_bytes, uintptr_t stream) {
   ENTER();
   standin_set("STREAM", int(stream));
-  const blas::Gemm g = {*la, *lb, *ld, desc->attributes[kTransA] != 0, desc->attributes[kTransB] != 0, desc->scale_type};
+  blas::Gemm g = {*la, *lb, *ld, desc->attributes[kTransA] != 0, desc->attributes[kTransB] != 0, desc->scale_type};
   if (!g.shapes_agree() || !g.types_agree() || lc != ld || uintptr_t(scratch) % 256) return kNotSupported;
   // The real one may join the parts of a split sum in 16 bits, unless its algorithm was chosen not to.
   if (!algorithm || algorithm->reductions & ~u64(kInComputeType) || algorithm->scratch_bytes > scratch_bytes) return kNotSupported;
   // Always do what the real one sometimes does: see wholeSteps in cuda/blas.go.
   const i64 terms = scratch_bytes && g.depth() > 64 ? g.depth() / 64 * 64 : g.depth();
   const void *bias = desc->attributes[kEpilogue] ? reinterpret_cast<const void *>(desc->attributes[kBias]) : nullptr;
+  // Likewise: see cuda/mps.go.
+  if (machine::setting("MPS", 0) && la->type > blas::kF64 && algorithm->cluster != kCluster2x1) g.most_columns = ld->columns / 2;
+  standin_set("CLUSTER", int(algorithm->cluster));
+  g.plant("LT_FAULT");
   return g.run(alpha, a, b, beta, c, bias, d, terms), 0;
 }
 }

@@ -1,6 +1,7 @@
 // The part of NVIDIA's driver API that the loss uses. A primary context is its device's number plus 1,
 // and any other that plus a multiple of 16. A stream belongs to the context that STREAM_CONTEXT gives, or to none.
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -40,6 +41,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
     case 16: return *value = 2, kOk;
     case 75: return *value = setting("ARCH", 90) / 10, kOk;
     case 76: return *value = setting("ARCH", 90) % 10, kOk;
+    case 133: return *value = setting("MPS", 0), setting("VERSION", 12090) < 12030 ? kInvalidValue : kOk;
   }
   return kInvalidValue;
 }
@@ -69,7 +71,13 @@ int cuModuleLoadData(uintptr_t *module, const void *image) {
   return uintptr_t(image) % 8 || memcmp(image, fatbin, sizeof fatbin) ? kInvalidValue : kOk;
 }
 
-int cuModuleGetFunction(void **function, uintptr_t module, const char *name) { ENTER_CONTEXT(); return module != contexts.back() ? kBadHandle : find_kernel(current(), name, function); }
+int cuModuleGetFunction(void **function, uintptr_t module, const char *name) {
+  ENTER_CONTEXT();
+  if (module != contexts.back()) return kBadHandle;
+  // Hopper's own kernels are not in the PTX, which either variable makes the driver take.
+  const char *forced = getenv("CUDA_FORCE_PTX_JIT") ? getenv("CUDA_FORCE_PTX_JIT") : getenv("CUDA_FORCE_JIT");
+  return forced && atoi(forced) && strstr(name, "fused") ? kNotFound : find_kernel(current(), name, function);
+}
 
 int cuFuncSetAttribute(void *function, int attribute, int value) { ENTER_CONTEXT(); return attribute == 8 ? allow_shared(function, value) : kInvalidValue; }
 
@@ -90,6 +98,14 @@ int cuMemFree_v2(void *p) { ENTER_CONTEXT(); return release(p); }
 int cuMemcpyHtoD_v2(void *dst, const void *src, size_t bytes) { ENTER_CONTEXT(); return copy(dst, src, bytes); }
 int cuMemcpyDtoH_v2(void *dst, const void *src, size_t bytes) { ENTER_CONTEXT(); return copy(dst, src, bytes); }
 int cuMemcpyDtoD_v2(void *dst, const void *src, size_t bytes) { ENTER_CONTEXT(); return copy(dst, src, bytes); }
+
+int cuMemcpyHtoDAsync_v2(void *dst, const void *src, size_t bytes, uintptr_t stream) { ENTER_CONTEXT(); return standin_set("STREAM", int(stream)), copy(dst, src, bytes); }
+int cuMemcpyDtoHAsync_v2(void *dst, const void *src, size_t bytes, uintptr_t stream) { ENTER_CONTEXT(); return standin_set("STREAM", int(stream)), copy(dst, src, bytes); }
+
+// Flag 1 keeps a stream from waiting for the default one, which would break a capture.
+int cuStreamCreate(uintptr_t *stream, unsigned flags) { ENTER_CONTEXT(); return *stream = new_stream(), flags == 1 ? kOk : kInvalidValue; }
+int cuStreamDestroy_v2(uintptr_t) { ENTER_CONTEXT(); return kOk; }
+int cuStreamSynchronize(uintptr_t stream) { ENTER_CONTEXT(); return breaks_capture() || stream == kCapturingStream ? kCaptureUnsupported : kOk; }
 
 int cuMemsetD8Async(void *p, unsigned char value, size_t bytes, uintptr_t stream) {
   ENTER_CONTEXT();

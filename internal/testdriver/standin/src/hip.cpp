@@ -85,6 +85,13 @@ hipError_t deallocate(void *p) {
   return status(release(p));
 }
 
+hipError_t copy(void *dst, const void *src, size_t bytes, hipMemcpyKind kind) {
+  // The host's side must be memory that no device owns.
+  const int to = kind == hipMemcpyDeviceToHost ? -1 : device, from = kind == hipMemcpyHostToDevice ? -1 : device;
+  if (kind < hipMemcpyHostToDevice || kind > hipMemcpyDeviceToDevice || !reachable(to, dst) || !reachable(from, src)) return status(kInvalidValue);
+  return memmove(dst, src, bytes), status(kOk);
+}
+
 }  // namespace
 
 extern "C" {
@@ -92,6 +99,7 @@ extern "C" {
 void standin_set(const char *name, int value);
 int standin_device() { return device; }
 int standin_failed(int value) { return status(value); }
+bool standin_is(const char *target) { return target_of(device).rfind(target, 0) == 0; }
 void standin_targets(const char *targets) { chosen_targets = targets; }
 void standin_hook(decltype(hook) function, uintptr_t owner) { hook = function, hook_owner = owner; }
 
@@ -172,13 +180,18 @@ hipError_t hipMalloc(void **p, size_t bytes) { ENTER_HIP(); return allocate(devi
 hipError_t hipHostMalloc(void **p, size_t bytes, unsigned) { ENTER_HIP(); return allocate(-1, bytes, p); }
 hipError_t hipFree(void *p) { ENTER_HIP(); return deallocate(p); }
 
-hipError_t hipMemcpy(void *dst, const void *src, size_t bytes, hipMemcpyKind kind) {
+hipError_t hipMemcpy(void *dst, const void *src, size_t bytes, hipMemcpyKind kind) { ENTER_HIP(); return copy(dst, src, bytes, kind); }
+
+hipError_t hipMemcpyAsync(void *dst, const void *src, size_t bytes, hipMemcpyKind kind, hipStream_t stream) {
   ENTER_HIP();
-  // The host's side must be memory that no device owns.
-  const int to = kind == hipMemcpyDeviceToHost ? -1 : device, from = kind == hipMemcpyHostToDevice ? -1 : device;
-  if (kind < hipMemcpyHostToDevice || kind > hipMemcpyDeviceToDevice || !reachable(to, dst) || !reachable(from, src)) return status(kInvalidValue);
-  return memmove(dst, src, bytes), status(kOk);
+  standin_set("STREAM", int(uintptr_t(stream)));
+  return copy(dst, src, bytes, kind);
 }
+
+// Flag 1 keeps a stream from waiting for the default one, which would break a capture.
+hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) { ENTER_HIP(); return *stream = hipStream_t(new_stream()), status(flags == 1 ? kOk : kInvalidValue); }
+hipError_t hipStreamDestroy(hipStream_t) { ENTER_HIP(); return status(kOk); }
+hipError_t hipStreamSynchronize(hipStream_t stream) { ENTER_HIP(); return status(breaks_capture() || uintptr_t(stream) == kCapturingStream ? kCaptureUnsupported : kOk); }
 
 hipError_t hipMemsetAsync(void *p, int value, size_t bytes, hipStream_t) { ENTER_HIP(); return memset(p, value, bytes), status(kOk); }
 

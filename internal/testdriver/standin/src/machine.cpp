@@ -66,6 +66,8 @@ static thread_local int capture_mode;
 int machine::exchange_capture_mode(int mode) { return std::exchange(capture_mode, mode); }
 bool machine::breaks_capture() { return capture_mode != 2 && setting("OTHER_CAPTURE", 0); }
 
+uintptr_t machine::new_stream() { return 1000 + count("STREAMS", 1); }
+
 int machine::find_kernel(int device, const char *name, void **function) {
   const Kernel *kernel = kernel_named(name);
   if (!kernel) return kNotFound;

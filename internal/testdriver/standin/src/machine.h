@@ -51,6 +51,8 @@ bool breaks_capture();
 
 // A stream whose handle is this number is being captured.
 constexpr uintptr_t kCapturingStream = 0xca;
+// A handle that no test gives to a stream of its own.
+uintptr_t new_stream();
 
 }  // namespace machine
 
