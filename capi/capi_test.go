@@ -12,14 +12,13 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/gornnt/rnnt/internal/testdriver/standin"
 	"github.com/gornnt/rnnt/internal/testtool"
 )
 
-// folder holds librnnt.so and the programs.
+// folder holds each build of librnnt.so.
 var folder string
 
 func TestMain(m *testing.M) {
@@ -62,33 +61,47 @@ func read(t *testing.T, path string) string {
 	return string(data)
 }
 
-var buildLibrary = sync.OnceValue(func() error {
-	_, err := output([]string{"CGO_ENABLED=1"}, "go", "build", "-buildmode=c-shared", "-o", filepath.Join(folder, "librnnt.so"), ".")
-	return err
-})
+// A build is the library as one toolchain makes it.
+type build struct {
+	// Where it lies in folder, and how it is built.
+	name, goCommand string
+	env             []string
+	made            bool
+}
 
-func library(t *testing.T) string {
+var native = &build{name: "native", goCommand: "go"}
+
+func (b *build) library(t *testing.T) string {
 	testtool.Program(t, "cc")
-	must(t, buildLibrary())
-	return filepath.Join(folder, "librnnt.so")
+	path := filepath.Join(folder, b.name, "librnnt.so")
+	if !b.made {
+		run(t, append(b.env, "CGO_ENABLED=1"), b.goCommand, "build", "-buildmode=c-shared", "-o", path, ".")
+		b.made = true
+	}
+	return path
 }
 
 // compile builds a program of testdata against the library.
-func compile(t *testing.T, source, compiler string, flags ...string) string {
+func (b *build) compile(t *testing.T, source, compiler string, flags ...string) string {
 	testtool.Program(t, compiler)
-	library(t)
+	dir := filepath.Dir(b.library(t))
 	source, program := filepath.Join("testdata", source), filepath.Join(t.TempDir(), "program")
 	read(t, source) // so that go test sees a change to it
 	run(t, nil, compiler, append(flags, "-pedantic", "-Wall", "-Wextra", "-Werror", "-I.", source, "-o", program,
-		"-L"+folder, "-Wl,-rpath,"+folder, "-lrnnt", "-lm", "-pthread")...)
+		"-L"+dir, "-Wl,-rpath,"+dir, "-lrnnt", "-lm", "-pthread")...)
 	return program
 }
 
-func TestCalls(t *testing.T) {
-	program := compile(t, "calls.c", "cc", "-std=c99")
+// callTests are those of testdata/calls.c.
+var callTests = []string{"functions", "options", "joiner", "divergence", "layouts", "scores", "refusals", "newer caller", "threads", "fork"}
+
+func TestCalls(t *testing.T) { checkCalls(t, native) }
+
+func checkCalls(t *testing.T, b *build) {
+	program := b.compile(t, "calls.c", "cc", "-std=c99")
 	drivers := func(t *testing.T) string { return "LD_LIBRARY_PATH=" + standin.Dir(t, 32) }
 	for deviceType, device := range []string{"cpu", "cuda", "rocm"} {
-		for _, name := range []string{"functions", "options", "joiner", "divergence", "layouts", "scores", "refusals", "newer caller", "threads", "fork"} {
+		for _, name := range callTests {
 			t.Run(device+"/"+name, func(t *testing.T) {
 				var env []string
 				if device != "cpu" {
@@ -130,7 +143,7 @@ func TestTheHeaderKeepsTheReleasedOffsetsInEachLanguage(t *testing.T) {
 	for standard, compiler := range map[string]string{"c11": "cc", "c17": "cc", "c++11": "c++", "c++20": "c++"} {
 		t.Run(standard, func(t *testing.T) {
 			language := strings.TrimRight(standard, "0123456789")
-			run(t, nil, compile(t, "released/offsets.c", compiler, "-std="+standard, "-x", language, "-Wconversion", "-Wshadow", "-Wpadded"))
+			run(t, nil, native.compile(t, "released/offsets.c", compiler, "-std="+standard, "-x", language, "-Wconversion", "-Wshadow", "-Wpadded"))
 		})
 	}
 }
@@ -150,8 +163,10 @@ func TestALaterLibraryServesAnOlderCaller(t *testing.T) {
 	run(t, nil, filepath.Join(dir, "older"))
 }
 
-func TestTheLibraryNeedsLibcAndExportsTheHeader(t *testing.T) {
-	file, err := elf.Open(library(t))
+func TestTheLibraryNeedsLibcAndExportsTheHeader(t *testing.T) { checkSymbols(t, native) }
+
+func checkSymbols(t *testing.T, b *build) {
+	file, err := elf.Open(b.library(t))
 	must(t, err)
 	defer file.Close()
 	needed, err := file.ImportedLibraries()
@@ -208,7 +223,7 @@ func runProgramOf(t *testing.T, page string) {
 	must(t, os.WriteFile(filepath.Join(dir, "main.c"), []byte(block(page, "c", "int main")), 0o644))
 	include, err := os.Getwd()
 	must(t, err)
-	env := []string{"RNNT_INCLUDE=" + include, "RNNT_LIB=" + filepath.Dir(library(t))}
+	env := []string{"RNNT_INCLUDE=" + include, "RNNT_LIB=" + filepath.Dir(native.library(t))}
 	if got, want := run(t, env, "sh", "-ec", `cd "$0"`+"\n"+block(guide, "sh", "main.c"), dir), block(page, "text", ""); got != want {
 		t.Errorf("the program prints\n%s\nand the page says\n%s", got, want)
 	}

@@ -19,7 +19,7 @@ var functionsOf = map[string]int{"0.1.0": 7, "0.2.0": 10}
 
 func TestAProgramOfEachReleaseRuns(t *testing.T) {
 	for release := range functionsOf {
-		run(t, nil, compile(t, "released/"+release+"/program.c", "cc", "-std=c99"))
+		run(t, nil, native.compile(t, "released/"+release+"/program.c", "cc", "-std=c99"))
 	}
 }
 

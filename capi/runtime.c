@@ -25,6 +25,11 @@
 
 __asm__(".hidden shim_dispatch"); /* cgo would export it */
 
+/* Go 1.27 would export this, and a host's function of the same name would then start the runtime's threads. One hidden
+ * reference hides a symbol. It is weak since in earlier releases the function is static. */
+HIDDEN __attribute__((weak)) void *threadentry(void *);
+__attribute__((used)) static void *(*const hides_threadentry)(void *) = threadentry;
+
 void __real_x_cgo_sys_thread_create(void *(*run)(void *), void *argument);
 int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument);
 int __real_sigaction(int number, const struct sigaction *action, struct sigaction *old);

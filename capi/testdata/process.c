@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <fenv.h>
 #include <math.h>
 #include <pthread.h>
 #include <sched.h>
@@ -30,10 +31,11 @@ enum { T = 5000, U = 100, V = 2000, H = 512 };
 static float zeros[(T > V ? T : V) * H];
 static int32_t targets[U];
 static double memory[1 << 23];
+static float last_cost;
 
 /* A joiner of zeros, for which every arc has probability 1/V. With all T frames it takes many seconds. */
 static rnnt_status loss(int32_t frames, int32_t labels, int64_t hidden) {
-  float cost;
+  float cost = 0;
   const rnnt_problem p = {.size = sizeof p,
                           .blank = 1,
                           .memory_budget = 1 << 23,
@@ -46,6 +48,7 @@ static rnnt_status loss(int32_t frames, int32_t labels, int64_t hidden) {
   const rnnt_workspace w = {memory, sizeof memory / 2, (char *)memory + sizeof memory / 2, sizeof memory / 2};
   const rnnt_tensor out = {&cost, RNNT_F32, 1, {1}};
   const rnnt_status status = rnnt_forward(&p, &w, &out);
+  last_cost = cost;
   const double paths = lgamma(frames + labels) - lgamma(frames) - lgamma(labels + 1);
   CHECK(status != RNNT_OK || fabs(cost / ((frames + labels) * log(V) - paths) - 1) < 1e-5);
   return status;
@@ -71,7 +74,7 @@ static void test_untouched(void) {
   int threads = 0;
   DIR *const tasks = opendir("/proc/self/task");
   for (struct dirent *task; (task = readdir(tasks));) threads += task->d_name[0] != '.';
-  CHECK(threads == 1);
+  CHECK(threads == (getenv("QEMU_PAGESIZE") ? 2 : 1)); /* the emulator has one of its own */
   for (int number = 1; number < 32; number++) CHECK(!sigaction(number, NULL, &action) && !(action.sa_flags & SA_SIGINFO));
 
   signal(SIGURG, ignore), signal(SIGPIPE, SIG_IGN);
@@ -85,6 +88,13 @@ static void test_untouched(void) {
   sigemptyset(&waited), sigaddset(&waited, SIGTERM), pthread_sigmask(SIG_BLOCK, &waited, NULL);
   kill(getpid(), SIGTERM);
   CHECK(!sigwait(&waited, &number));
+}
+
+static void test_rounding(void) {
+  CHECK(!fesetround(FE_UPWARD) && short_loss() == RNNT_OK && fegetround() == FE_UPWARD);
+  const float upward = last_cost;
+  CHECK(!fesetround(FE_DOWNWARD) && short_loss() == RNNT_OK && fegetround() == FE_DOWNWARD);
+  CHECK(last_cost == upward);
 }
 
 static int cores_of(pid_t thread) {
@@ -193,7 +203,7 @@ static void test_replaced(void) {
 
 int main(int argc, char **argv) {
   const struct { const char *name; void (*run)(void); } tests[] = {
-      {"untouched", test_untouched}, {"OpenMP", test_openmp},
+      {"untouched", test_untouched}, {"OpenMP", test_openmp}, {"rounding", test_rounding},
       {"interrupt", test_interrupt}, {"address space", test_address_space}, {"replaced", test_replaced}};
   CHECK(argc == 2);
   for (size_t i = 0; i < sizeof tests / sizeof *tests; i++)

@@ -3,7 +3,9 @@ package testtool
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -32,12 +34,19 @@ func ArmEnvironment(t testing.TB) []string {
 }
 
 // ForEachArmPageSize runs a test with the emulator for aarch64 programs, and the variables that give it pages of
-// 4 KiB and of 64 KiB. NVIDIA's Arm servers have the larger ones.
-func ForEachArmPageSize(t *testing.T, test func(t *testing.T, qemu string, env []string)) {
+// 4 KiB and of 64 KiB. NVIDIA's Arm servers have the larger ones. The program's loader is first asked which it got,
+// since some releases of QEMU ignore the setting.
+func ForEachArmPageSize(t *testing.T, program string, test func(t *testing.T, qemu string, env []string)) {
 	qemu := Program(t, "qemu-aarch64")
 	for _, kib := range []int{4, 64} {
 		t.Run(fmt.Sprintf("%d KiB", kib), func(t *testing.T) {
-			test(t, qemu, []string{"QEMU_LD_PREFIX=/usr/aarch64-linux-gnu", fmt.Sprint("QEMU_PAGESIZE=", kib<<10)})
+			env := []string{"QEMU_LD_PREFIX=/usr/aarch64-linux-gnu", fmt.Sprint("QEMU_PAGESIZE=", kib<<10)}
+			ask := exec.CommandContext(t.Context(), qemu, "-E", "LD_SHOW_AUXV=1", "-E", "LD_TRACE_LOADED_OBJECTS=1", program)
+			ask.Env = env
+			if out, err := ask.CombinedOutput(); !regexp.MustCompile(fmt.Sprintf(`AT_PAGESZ: +%d\n`, kib<<10)).Match(out) {
+				Missing(t, "no QEMU that gives pages of %d KiB (%v)", kib, err)
+			}
+			test(t, qemu, env)
 		})
 	}
 }

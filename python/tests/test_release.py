@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -87,14 +88,19 @@ def dist(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def wheel(dist):
-    (path,) = dist.glob("*.whl")
+def wheel_for(architecture, dist):
+    (path,) = dist.glob(f"*_{architecture}.whl")
     return path
 
 
+@pytest.fixture(scope="module", params=["x86_64", "aarch64"])
+def wheel(request, dist):
+    return wheel_for(request.param, dist)
+
+
 @pytest.fixture(scope="module")
-def installed(wheel, tmp_path_factory):
+def installed(dist, tmp_path_factory):
+    wheel = wheel_for(platform.machine(), dist)
     return new_environment(tmp_path_factory.mktemp("clean"), wheel, "--no-index")
 
 
@@ -142,29 +148,52 @@ def test_passes_auditwheel(wheel):
     assert int(re.findall(r'consistent with the following platform tag: "manylinux_2_(\d+)', out)[0]) <= 17
 
 
-def test_commands_run_with_nothing_in_reach(wheel, installed, bare):
+def check_commands(start, wheel, folder, env):
+    """`start` gives the words that start a command."""
     import numpy as np
 
     version = wheel.name.split("-")[1]
     for command in "rnnt", "gpuext":
-        out = run(installed / "bin" / command, "--version", cwd=installed, env=bare)
-        assert out.split() == [command, version]
+        assert run(*start(command), "--version", cwd=folder, env=env).split() == [command, version]
     np.savez(
-        installed / "batch.npz",
+        folder / "batch.npz",
         logits=np.zeros((1, T, U + 1, V), np.float32),
         targets=np.array([[1, 2, 3]], np.int32),
         logit_lengths=np.array([T], np.int32),
         target_lengths=np.array([U], np.int32),
     )
-    out = run(installed / "bin/rnnt", "loss", "batch.npz", "--blank", "0", "--json", cwd=installed, env=bare)
+    out = run(*start("rnnt"), "loss", "batch.npz", "--blank", "0", "--json", cwd=folder, env=env)
     assert abs(json.loads(out)["costs"][0] - UNIFORM_COST) < 1e-5
+
+
+def test_commands_run_with_nothing_in_reach(dist, installed, bare):
+    wheel = wheel_for(platform.machine(), dist)
+    check_commands(lambda command: [installed / "bin" / command], wheel, installed, bare)
+
+
+@pytest.mark.parametrize("page_bytes", [4096, 65536])
+def test_the_arm_wheel_runs_under_qemu(dist, tmp_path, page_bytes):
+    wheel = wheel_for("aarch64", dist)
+    run("unzip", "-q", wheel, cwd=tmp_path)
+    qemu = [tool("/usr/bin/qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", "-p", page_bytes]
+    (scripts,) = tmp_path.glob("*.data/scripts")
+    check_commands(lambda command: [*qemu, scripts / command], wheel, tmp_path, {})
+
+    write_the_c_pages_program(tmp_path)
+    zig = [tool("release/bin/python"), "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu.2.17"]
+    run(*zig, "main.c", "-Igornnt/include", "-Lgornnt", "-lrnnt", "-o", "main", cwd=tmp_path)
+    out = run(*qemu, "-E", "LD_LIBRARY_PATH=gornnt", "main", cwd=tmp_path)
+    assert out.strip() == snippets("docs/guides/c.md", "text")[0].strip()
+
+
+def write_the_c_pages_program(folder):
+    (program,) = (text for text in snippets("docs/guides/c.md", "c") if "int main" in text)
+    (folder / "main.c").write_text(program)
 
 
 def test_the_c_page_finds_the_library_in_the_wheel(installed, tmp_path):
     _, locate, build = snippets("docs/guides/c.md", "sh")
-    (tmp_path / "main.c").write_text(
-        next(text for text in snippets("docs/guides/c.md", "c") if "int main" in text)
-    )
+    write_the_c_pages_program(tmp_path)
     env = {"PATH": f"{installed / 'bin'}:{os.environ['PATH']}"}
     out = run("bash", "-euc", locate + build, cwd=tmp_path, env=env)
     assert out.strip() == snippets("docs/guides/c.md", "text")[0].strip()
@@ -200,6 +229,15 @@ def check_source_install(tmp_path, requirement, env=None):
 
 def test_pip_installs_from_git(clone, tmp_path):
     check_source_install(tmp_path, f"git+{clone.as_uri()}")
+
+
+@pytest.mark.skipif(not os.environ.get("GORNNT_SLOW"), reason="compiles everything again: set GORNNT_SLOW=1")
+def test_pip_installs_with_the_newest_go(clone, tmp_path):
+    (go,) = Path(tool("go-new")).glob("lib/python3*/site-packages/go/bin/go")
+    env = {name: value for name, value in os.environ.items() if name != "GOROOT"}
+    check_source_install(tmp_path, str(clone), {**env, "PATH": f"{go.parent}:{env['PATH']}"})
+    built_with = run(go, "version", tmp_path / "env/bin/rnnt", cwd=tmp_path, env=env).split()[-1]
+    assert built_with == run(go, "env", "GOVERSION", cwd=tmp_path, env=env).strip()
 
 
 def test_pip_installs_as_the_page_says(clone, tmp_path):
