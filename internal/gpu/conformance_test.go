@@ -61,7 +61,9 @@ func TestHardware(t *testing.T) {
 		t.Run(driver, func(t *testing.T) {
 			d := hardware(t, driver)
 			conformancetest.Run(t, d)
-			t.Logf("%+v", d.GEMM())
+			if t.Logf("%+v", d.GEMM()); d.GEMM().Faulty {
+				t.Error("a BLAS failed its check")
+			}
 			t.Run("heavy", func(t *testing.T) { conformancetest.RunHeavy(t, d) })
 		})
 	}
