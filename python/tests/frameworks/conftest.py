@@ -40,3 +40,9 @@ def routes(monkeypatch):
     spy(step, "stored_loss", "stored")
     spy(loss, "stored_loss", "stored")
     return taken
+
+
+@pytest.fixture
+def without_onednn(monkeypatch):
+    """Under autocast PyTorch gives the decoder's LSTM to oneDNN in bfloat16, which fails without AVX-512."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
