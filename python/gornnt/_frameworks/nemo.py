@@ -59,16 +59,6 @@ def _reduce(step: Step, loss: Any, stock: Callable[..., Tensor], losses: Any, ta
     return per_label(losses, target_lengths, loss.reduction)
 
 
-def _wrapper_base(module: Module) -> type | None:
-    """NeMo's RNNTLoss, which trims the logits, calls the loss that was chosen, and reduces the costs."""
-    for base in type(module).__mro__:
-        if hooks.class_name(base) == "nemo.RNNTLoss" and hooks.is_from(
-            getattr(base, "reduce", None), PACKAGE
-        ):
-            return base
-    return None
-
-
 def _logits(step: Step, joint: Any, encoder_outputs: Tensor, decoder_outputs: Tensor) -> Any:
     split = functools.partial(nemo_joint.split, joint)
     return step.logits(joint, split, encoder_outputs=encoder_outputs, decoder_outputs=decoder_outputs)
@@ -127,7 +117,8 @@ def _in_step(model: Any, settings: Settings) -> Iterator[Step]:
             name = type(getattr(model.loss, "_loss", model.loss)).__name__
             step.suspect = f"the model's loss, {name}, is not a known one"
         for module in dict.fromkeys(m for loss in losses for m in loss.modules()):
-            if base := _wrapper_base(module):
+            # NeMo's RNNTLoss trims the logits, calls the loss that was chosen, and reduces the costs.
+            if base := hooks.known_base(module, ["nemo.RNNTLoss"], "reduce"):
                 stack.enter_context(
                     method_of_base(module, base, "reduce", functools.partial(_reduce, step, module))
                 )

@@ -281,8 +281,8 @@ def _joined(views: Sequence[deferred.View | None]) -> deferred.View | None:
 
 def _known_base(module: Module, known: Mapping[str, KnownLoss]) -> type | None:
     """The class from which a module inherits a known loss, if its code and attributes are still as known."""
-    for base in type(module).__mro__:
-        name = hooks.class_name(base)
-        if name in known and hooks.is_from(getattr(base, "forward", None), name.partition(".")[0]):
-            return base if all(hasattr(module, a) for a in (*known[name].options, "reduction")) else None
-    return None
+    base = hooks.known_base(module, known, "forward")
+    if base is None:
+        return None
+    attributes = *known[hooks.class_name(base)].options, "reduction"
+    return base if all(hasattr(module, name) for name in attributes) else None

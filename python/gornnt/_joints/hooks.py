@@ -1,7 +1,7 @@
 """Tells a user's hooks and methods from those of the libraries that are known to be harmless."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch.nn import Module
@@ -78,3 +78,12 @@ def is_known(module: Module, *more: str) -> bool:
 def class_name(kind: type) -> str:
     """A class's top-level package and its name."""
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def known_base(module: Module, names: Container[str], method: str) -> type | None:
+    """The module's base class with one of these `class_name`s, if that method is still its package's own."""
+    for base in type(module).__mro__:
+        name = class_name(base)
+        if name in names and is_from(getattr(base, method, None), name.partition(".")[0]):
+            return base
+    return None
