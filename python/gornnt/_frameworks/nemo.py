@@ -14,7 +14,7 @@ from .._ops.dispatch import outside_compiler
 from . import nemo_joint
 from .nemo_joint import PACKAGE
 from .replace import StandIn, Uncompiled, method_of_base, shadowed
-from .step import KnownLoss, Settings, Step, per_label
+from .step import KnownLoss, Settings, Step, reduced
 from .support import Framework, check_tdt_width, unsupported
 
 
@@ -56,7 +56,7 @@ def _reduce(step: Step, loss: Any, stock: Callable[..., Tensor], losses: Any, ta
         losses, target_lengths = torch.cat(losses), torch.cat(target_lengths)
     if step.is_in_new_checkpoint():
         step.refuse_division_by_zero(target_lengths, loss.reduction)
-    return per_label(losses, target_lengths, loss.reduction)
+    return reduced(losses, target_lengths, loss.reduction)
 
 
 def _logits(step: Step, joint: Any, encoder_outputs: Tensor, decoder_outputs: Tensor) -> Any:

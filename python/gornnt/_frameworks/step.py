@@ -23,6 +23,9 @@ Split = Callable[..., tuple[Tensor, Tensor, route.Joint]]
 """Takes a joint's arguments, runs what it does before it adds them, and returns the two sides, (B, T, H1) and
 (B, U+1, H2), with the part that is left to run on each cell."""
 
+REDUCTIONS = "mean_volume", "mean_batch", "mean", "sum", "none"
+"""As NeMo and transformers name them. Their "mean" divides each cost by its count of labels first."""
+
 
 class Settings(NamedTuple):
     """The arguments of ``patch``."""
@@ -49,12 +52,18 @@ def with_gradient_of(value: Tensor, source: Tensor) -> Tensor:
     return (value.detach() + (source - source.detach())).where(source.isfinite(), source)
 
 
-def per_label(costs: Tensor, label_counts: Tensor, reduction: str) -> Tensor:
-    """The reductions "mean" and "mean_volume". An empty transcript counts as one label, and not as none."""
-    label_counts = label_counts.to(costs.device)
-    if reduction == "mean":
-        return (costs / label_counts.clamp(min=1)).mean()
-    return costs.sum() / label_counts.sum().clamp(min=1)
+def reduced(costs: Tensor, label_counts: Tensor, reduction: str) -> Tensor:
+    """One of REDUCTIONS. An empty transcript counts as one label, where the frameworks would divide by 0."""
+    match reduction:
+        case "mean":
+            return (costs / label_counts.to(costs.device).clamp(min=1)).mean()
+        case "mean_volume":
+            return costs.sum() / label_counts.to(costs.device).sum().clamp(min=1)
+        case "mean_batch":
+            return costs.mean()
+        case "sum":
+            return costs.sum()
+    return costs
 
 
 def _checkpoints() -> tuple[bool, bool]:
@@ -227,16 +236,9 @@ class Step:
     ) -> Tensor:
         order = "acts", "labels", "act_lens", "label_lens"
         given = dict(zip(order, args, strict=False)) | kwargs
-        reductions: dict[Any, Any] = {
-            None: lambda costs: costs,
-            "none": lambda costs: costs,
-            "sum": Tensor.sum,
-        }
+        reductions = {None: "none", "none": "none", "sum": "sum"}
         if known.mean_is_over_batch:
-            reductions |= {
-                "mean": Tensor.mean,
-                "mean_volume": lambda c: per_label(c, given["label_lens"], "mean_volume"),
-            }
+            reductions |= {"mean": "mean_batch", "mean_volume": "mean_volume"}
         is_usual = (
             len(args) <= 4 and given.keys() == set(order) and getattr(module, "fused_log_softmax", True)
         )
@@ -250,8 +252,7 @@ class Step:
         fastemit_lambda = (options | self.options).get("fastemit_lambda")
         if known.scales_with_fastemit and fastemit_lambda:
             costs = with_gradient_of(costs * (1 + fastemit_lambda), costs)
-        reduced: Tensor = reductions[module.reduction](costs)
-        return reduced
+        return reduced(costs, given["label_lens"], reductions[module.reduction])
 
 
 def _fused_source(

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._joints import hooks
 from .._ops.dispatch import outside_compiler
 from .._options import PatchOptions, names
-from .step import Step, per_label
+from .step import REDUCTIONS, Step, reduced
 from .support import check_tdt_width
 
 PACKAGE = "transformers."
@@ -33,7 +33,6 @@ _ARGUMENTS = {
     *("logits", "token_logits", "duration_logits", "targets", "logit_lengths", "target_lengths"),
     *("blank_token_id", "durations", "sigma", "reduction"),
 }
-_REDUCTIONS = "mean_volume", "mean_batch", "mean", "sum", "none"
 
 _signature = functools.cache(inspect.signature)
 _replacing = threading.RLock()
@@ -41,8 +40,8 @@ _active = threading.local()
 
 
 def _reduced_costs(step: Step, given: dict[str, Any], passed: dict[str, Any]) -> Tensor:
-    if (reduction := given["reduction"]) not in _REDUCTIONS:
-        raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(_REDUCTIONS)}")
+    if (reduction := given["reduction"]) not in REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(REDUCTIONS)}")
     options = {"blank": given["blank_token_id"]}
     if "logits" in given:
         parts = [given["logits"]]
@@ -53,10 +52,7 @@ def _reduced_costs(step: Step, given: dict[str, Any], passed: dict[str, Any]) ->
     # The models squeeze away the one column of a batch that has no labels.
     parts = [part if part.ndim == 4 else part[:, :, None] for part in parts]
     indices = [given[name] for name in ("targets", "logit_lengths", "target_lengths")]
-    costs = step.costs(parts, indices, options, passed)
-    if reduction in ("mean", "mean_volume"):
-        return per_label(costs, given["target_lengths"], reduction)
-    return costs.mean() if reduction == "mean_batch" else costs.sum() if reduction == "sum" else costs
+    return reduced(step.costs(parts, indices, options, passed), given["target_lengths"], reduction)
 
 
 def _replacement(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
