@@ -11,8 +11,9 @@ from .._joints import hooks, route
 from .._modules import RNNTLoss
 from .._ops.dispatch import outside_compiler
 from .._options import JointOptions, names
+from .known_losses import KnownLoss, taken_over
 from .replace import StandIn, Uncompiled, shadowed
-from .step import KnownLoss, Settings, Step
+from .step import Settings, Step
 from .support import Framework, broadcasting_joint, has_formula, unsupported
 
 _PACKAGE = "espnet2."
@@ -61,7 +62,7 @@ def _in_step(model: Any, settings: Settings) -> Iterator[None]:
         if criterion is None:  # the transducer task's model would import warp-transducer at its first step
             criterion = RNNTLoss(blank=0, fastemit_lambda=model.fastemit_lambda)
             stack.enter_context(shadowed(model, criterion_transducer=criterion))
-        if not stack.enter_context(step.computing([criterion], _LOSSES)):
+        if not stack.enter_context(taken_over(step, [criterion], _LOSSES)):
             step.suspect = f"the model's criterion_transducer, {type(criterion).__name__}, is not a known one"
         joint = model._modules["joint_network"]
         deferring = broadcasting_joint(step, joint, _PACKAGE, _SIDES, _SIDES, _split_known)

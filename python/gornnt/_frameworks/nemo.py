@@ -12,9 +12,10 @@ from torch.nn import Module
 from .._joints import hooks
 from .._ops.dispatch import outside_compiler
 from . import nemo_joint
+from .known_losses import KnownLoss, taken_over
 from .nemo_joint import PACKAGE
 from .replace import StandIn, Uncompiled, method_of_base, shadowed
-from .step import KnownLoss, Settings, Step, reduced
+from .step import Settings, Step, reduced
 from .support import Framework, check_tdt_width, unsupported
 
 
@@ -113,7 +114,7 @@ def _in_step(model: Any, settings: Settings) -> Iterator[Step]:
     # SampledRNNTJoint renumbers the tokens, and may give a label the blank's number, which only NeMo accepts.
     known = {} if hasattr(joint, "n_samples") else _LOSSES
     with contextlib.ExitStack() as stack:
-        if not stack.enter_context(step.computing(losses, known, functools.partial(_check_width, joint))):
+        if not stack.enter_context(taken_over(step, losses, known, functools.partial(_check_width, joint))):
             name = type(getattr(model.loss, "_loss", model.loss)).__name__
             step.suspect = f"the model's loss, {name}, is not a known one"
         for module in dict.fromkeys(m for loss in losses for m in loss.modules()):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from .._ops import dispatch
 from .._options import BudgetOptions, names
 from . import deferred
 from .deferred import DeferredLogits, FusedSource, Source, TiledSource
-from .replace import method_of_base, within
+from .replace import within
 
 Split = Callable[..., tuple[Tensor, Tensor, route.Joint]]
 """Takes a joint's arguments, runs what it does before it adds them, and returns the two sides, (B, T, H1) and
@@ -35,16 +35,6 @@ class Settings(NamedTuple):
     return_logits: bool = False
     batches: list[JointBatch] | None = None
     """For ``joint_batch``: the step adds its batches to this list, and computes no loss."""
-
-
-class KnownLoss(NamedTuple):
-    """A framework's module that takes logits, labels and the two lengths, and runs the loss's kernel."""
-
-    options: tuple[str, ...]
-    """Its attributes that are our options of the same name."""
-    scales_with_fastemit: bool = False
-    """Whether it reports the cost times 1 + lambda."""
-    mean_is_over_batch: bool = True
 
 
 def with_gradient_of(value: Tensor, source: Tensor) -> Tensor:
@@ -205,55 +195,6 @@ class Step:
             why = "runs in a checkpoint" if self._was_checkpointed else "is not the framework's own"
             raise TypeError(f"{unused[0]} was given, but the model's loss {why}, and so would ignore it")
 
-    @contextlib.contextmanager
-    def computing(
-        self,
-        roots: Iterable[object],
-        known: Mapping[str, KnownLoss],
-        check: Callable[..., None] | None = None,
-    ) -> Iterator[bool]:
-        """Takes over the known losses among these modules and their children, and tells if there is one.
-
-        `check` is given each call's logits and options.
-        """
-        modules = dict.fromkeys(m for root in roots if isinstance(root, Module) for m in root.modules())
-        found = [(m, base) for m in modules if (base := _known_base(m, known))]
-        with contextlib.ExitStack() as stack:
-            for module, base in found:
-                forward = functools.partial(self._module_loss, module, known[hooks.class_name(base)], check)
-                stack.enter_context(method_of_base(module, base, "forward", forward))
-            yield bool(found)
-
-    def _module_loss(
-        self,
-        module: Any,
-        known: KnownLoss,
-        check: Any,
-        stock: Callable[..., Tensor],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
-        order = "acts", "labels", "act_lens", "label_lens"
-        given = dict(zip(order, args, strict=False)) | kwargs
-        reductions = {None: "none", "none": "none", "sum": "sum"}
-        if known.mean_is_over_batch:
-            reductions |= {"mean": "mean_batch", "mean_volume": "mean_volume"}
-        is_usual = (
-            len(args) <= 4 and given.keys() == set(order) and getattr(module, "fused_log_softmax", True)
-        )
-        if not is_usual or module.reduction not in reductions or self.is_in_new_checkpoint():
-            return stock(*args, **kwargs)
-        options = {name: getattr(module, name) for name in known.options}
-        logits, *indices = (given[name] for name in order)
-        if check is not None:
-            check(logits, options)
-        costs = self.costs([logits], indices, options, {})
-        fastemit_lambda = (options | self.options).get("fastemit_lambda")
-        if known.scales_with_fastemit and fastemit_lambda:
-            costs = with_gradient_of(costs * (1 + fastemit_lambda), costs)
-        return reduced(costs, given["label_lens"], reductions[module.reduction])
-
 
 def _fused_source(
     joint: Module,
@@ -278,12 +219,3 @@ def _joined(views: Sequence[deferred.View | None]) -> deferred.View | None:
             return None
         start += len(view.entries)
     return first if first is not None and start == first.source.width else None
-
-
-def _known_base(module: Module, known: Mapping[str, KnownLoss]) -> type | None:
-    """The class from which a module inherits a known loss, if its code and attributes are still as known."""
-    base = hooks.known_base(module, known, "forward")
-    if base is None:
-        return None
-    attributes = *known[hooks.class_name(base)].options, "reduction"
-    return base if all(hasattr(module, name) for name in attributes) else None
