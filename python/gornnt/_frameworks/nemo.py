@@ -90,7 +90,7 @@ def _loss_in_joint(step: Step, joint: Any, size: int, inputs: dict[str, Any]) ->
 
 
 @outside_compiler
-def _call_joint(step: Step, joint: Any, in_sub_batches: bool, /, *args: Any, **inputs: Any) -> Any:
+def _call_joint(step: Step, joint: Any, /, *args: Any, **inputs: Any) -> Any:
     """Stands in for the joint's forward, which with fuse_loss_wer returns the loss and the error rate."""
     if args or inputs.get("decoder_outputs") is None:
         return joint(*args, **inputs)
@@ -99,7 +99,7 @@ def _call_joint(step: Step, joint: Any, in_sub_batches: bool, /, *args: Any, **i
     if not joint.fuse_loss_wer:
         return _logits(step, joint, inputs["encoder_outputs"], inputs["decoder_outputs"])
     # The sub-batches are there to save memory, which deferred logits do not need. Decoding keeps them.
-    size = joint.fused_batch_size if in_sub_batches else len(inputs["transcripts"])
+    size = joint.fused_batch_size if _sub_batches_matter(joint) else len(inputs["transcripts"])
     loss = _loss_in_joint(step, joint, size, inputs)
     if not inputs.get("compute_wer"):
         return loss, None, None, None
@@ -110,7 +110,6 @@ def _call_joint(step: Step, joint: Any, in_sub_batches: bool, /, *args: Any, **i
 def _in_step(model: Any, settings: Settings) -> Iterator[Step]:
     step, joint = Step(settings), model._modules["joint"]
     losses = [loss for loss in (model.loss, getattr(joint, "_loss", None)) if isinstance(loss, Module)]
-    call_joint = functools.partial(_call_joint, step, joint, _sub_batches_matter(joint))
     # SampledRNNTJoint renumbers the tokens, and may give a label the blank's number, which only NeMo accepts.
     known = {} if hasattr(joint, "n_samples") else _LOSSES
     with contextlib.ExitStack() as stack:
@@ -123,7 +122,9 @@ def _in_step(model: Any, settings: Settings) -> Iterator[Step]:
                 stack.enter_context(
                     method_of_base(module, base, "reduce", functools.partial(_reduce, step, module))
                 )
-        stack.enter_context(shadowed(model, joint=StandIn(joint, call_joint)))
+        stack.enter_context(
+            shadowed(model, joint=StandIn(joint, functools.partial(_call_joint, step, joint)))
+        )
         yield step
     step.check_options_were_used()
 
