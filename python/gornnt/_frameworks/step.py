@@ -67,6 +67,8 @@ class Step:
         self.options, self.batches = dict(settings.options), settings.batches
         self.suspect: str | None = None
         """Says that the loss is not the framework's own, which is then the likely user of the logits."""
+        self.is_summed = False
+        """Whether the last loss of transformers was called with the reduction "sum"."""
         self.has_logits = self.has_loss = self._was_checkpointed = False
         self._of_the_call: dict[str, Any] = {}
         self._checkpoints = _checkpoints()

@@ -16,7 +16,7 @@ from .replace import Uncompiled, shadowed
 from .step import Settings, Step
 from .support import Framework, broadcasting_joint, has_formula, unsupported
 from .transformers_loss import CALL_OPTIONS, LOSS_FUNCTION, PACKAGE
-from .transformers_trainer import ACCEPTS_LOSS_KWARGS, ITEMS, Division, users_forwards
+from .transformers_trainer import ACCEPTS_LOSS_KWARGS, ITEMS, Division, keep_the_sum, users_forwards
 
 _SIDES = "encoder_hidden_states", "decoder_hidden_states"
 
@@ -77,18 +77,25 @@ def _parameters(stock: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(stock).parameters)
 
 
-def _with_loss(
+def _with_labels(
     model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Calls a forward, in a step if it is given labels. A subclass's forward reaches this through super()."""
-    return_logits = kwargs.pop("return_logits", False)
-    if _labels(stock, args, kwargs) is None:
-        return stock(*args, **kwargs)
+) -> tuple[Any, Step]:
     # A subclass may have an argument of its own with the name of one of our options.
     ours = [name for name in CALL_OPTIONS if name in kwargs and name not in _parameters(stock)]
     options = {name: value for name in ours if (value := kwargs.pop(name)) is not None}
-    with Uncompiled(_in_step(model, settings, options, kwargs)):
+    with Uncompiled(_in_step(model, settings, options, kwargs)) as step:
         output = stock(*args, **kwargs)
+    return output, step
+
+
+def _base_forward(
+    model: Any, stock: Callable[..., Any], settings: Settings, /, *args: Any, **kwargs: Any
+) -> Any:
+    """The framework's forward, which a subclass reaches through super(). With labels it runs in a step."""
+    return_logits = kwargs.pop("return_logits", False)
+    if _labels(stock, args, kwargs) is None:
+        return stock(*args, **kwargs)
+    output, _ = _with_labels(model, stock, settings, *args, **kwargs)
     return _replace_deferred(output, keep=True) if return_logits else output
 
 
@@ -149,8 +156,12 @@ def _forward(model: Any, stock: Callable[..., Any], settings: Settings, /, *args
             return stock(*args, **kwargs)
         return _settled(model, _without_labels(model, stock, settings, *args, **kwargs), return_logits)
     division = None if kwargs.get(ITEMS) is None else Division(model, kwargs)
-    output = _with_loss(model, stock, settings, *args, **kwargs)
-    return _settled(model, output if division is None else division.applied(output, labels), return_logits)
+    output, step = _with_labels(model, stock, settings, *args, **kwargs)
+    if step.is_summed:
+        keep_the_sum(model)
+    elif division is not None:
+        output = division.applied(output, labels)
+    return _settled(model, output, return_logits)
 
 
 def _run_batch(holder: Any, model: Any, settings: Settings, /, *args: Any, **kwargs: Any) -> None:
@@ -165,6 +176,6 @@ FRAMEWORK = Framework(
     _check,
     {"forward": _forward},
     _run_batch,
-    base_methods={"forward": _with_loss},
+    base_methods={"forward": _base_forward},
     attributes={"accepts_loss_kwargs": ACCEPTS_LOSS_KWARGS, "loss_function": LOSS_FUNCTION},
 )

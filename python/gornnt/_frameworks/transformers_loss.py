@@ -62,6 +62,7 @@ def _replacement(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
     bound = _signature(stock).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
+    step.is_summed = given["reduction"] == "sum"
     if step.is_in_new_checkpoint():
         step.refuse_division_by_zero(given["target_lengths"], given["reduction"])
         return stock(*args, **kwargs)

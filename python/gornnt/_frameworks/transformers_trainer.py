@@ -4,6 +4,10 @@ Trainer takes any forward with ``**kwargs`` to divide its loss by ``num_items_in
 in all the accumulated steps, and then sums those steps. The transducers never divide by it.
 """
 
+import inspect
+import sys
+import threading
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +54,10 @@ def _declared(kind: type) -> Any:
     return next((value for value in values if value not in (None, ACCEPTS_LOSS_KWARGS)), None)
 
 
+class _Averages(int):
+    """False, in a form by which a Trainer shows that it averages because of the patch."""
+
+
 class _AcceptsLossKwargs:
     """The attribute that Trainer reads when it is made. If it is false, Trainer averages the steps."""
 
@@ -58,10 +66,39 @@ class _AcceptsLossKwargs:
             return value
         if model is None or "_gornnt_patch" not in vars(model):
             raise AttributeError("accepts_loss_kwargs")
-        return _names_the_count(model) or _sums(model)
+        if _names_the_count(model):
+            return True
+        if all(p.kind is not p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values()):
+            return False  # as Trainer finds for the stock model
+        return _sums(model) or _Averages()
 
 
 ACCEPTS_LOSS_KWARGS = _AcceptsLossKwargs()
+
+
+@outside_compiler
+def keep_the_sum(model: Any) -> None:
+    """Has the Trainer that is calling the model sum this step, if it averages only because of the patch.
+
+    This is for a loss whose reduction turns out to be "sum", long after Trainer has read accepts_loss_kwargs.
+    """
+    # DataParallel calls its replicas on threads of their own.
+    thread = threading.main_thread() if getattr(model, "_is_replica", False) else threading.current_thread()
+    callers = {
+        frame.f_code.co_name: frame
+        for frame, _ in traceback.walk_stack(sys._current_frames()[thread.ident or 0])
+        if frame.f_globals.get("__name__") == "transformers.trainer"
+    }
+    if "training_step" not in callers:
+        return
+    trainer = callers["training_step"].f_locals["self"]
+    is_the_users_choice = getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+    if type(trainer.model_accepts_loss_kwargs) is _Averages and not is_the_users_choice:
+        # For the stock model, Trainer's own compute_loss also undoes the mean over the devices.
+        sums_devices = trainer.args.average_tokens_across_devices and "compute_loss" in callers
+        devices = max(trainer.accelerator.num_processes, trainer.args.n_gpu) if sums_devices else 1
+        # Trainer only divides the loss by this, and sets it anew for each update.
+        trainer.current_gradient_accumulation_steps = 1 / devices
 
 
 class _WatchedCount(Tensor):

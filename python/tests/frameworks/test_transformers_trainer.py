@@ -36,14 +36,14 @@ def test_trainer(tmp_path, routes):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=0)
 
 
-def trained(folder, model, rows, between=lambda model: None, **options):
+def trained(folder, model, rows, between=lambda model: None, kind=transformers.Trainer, **options):
     """The logged loss and the change of each parameter after one update. `between` precedes the training."""
     options |= dict(max_steps=1, optim="sgd", learning_rate=0.01, max_grad_norm=0, logging_steps=1)
     arguments = transformers.TrainingArguments(
         folder, disable_tqdm=True, report_to="none", use_cpu=True, save_strategy="no", **options
     )
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    trainer = kind(model, arguments, train_dataset=rows)
     between(model)
     return trainer.train().training_loss, {name: p - before[name] for name, p in model.named_parameters()}
 
@@ -118,6 +118,60 @@ def test_accumulated_steps_give_the_update_of_their_whole_batch(change, tmp_path
         )
 
     want, got = run(4, 1), run(1, 4)
+    assert got[0] == pytest.approx(want[0], rel=1e-5)
+    assert_same_gradients(got[1], want[1], tolerance=1e-3)
+
+
+class Summing(transformers.ParakeetForTDT):
+    def forward(self, input_features, attention_mask, decoder_input_ids, labels, **kwargs):
+        inputs = input_features, attention_mask, decoder_input_ids
+        return super().forward(*inputs, labels=labels, reduction="sum")
+
+
+class SummingWithoutKeywords(Summing):
+    def forward(self, input_features, attention_mask, decoder_input_ids, labels):
+        return super().forward(input_features, attention_mask, decoder_input_ids, labels)
+
+
+class SumInTheBatch(transformers.Trainer):
+    def _prepare_inputs(self, inputs):
+        return super()._prepare_inputs(inputs) | {"reduction": "sum"}
+
+
+class SumAndAPenalty(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs, reduction="sum").loss + model.joint.head.weight.square().sum()
+
+
+class ToldToAverage(SumInTheBatch):
+    def train(self):
+        self.model_accepts_loss_kwargs = False
+        return super().train()
+
+
+class DroppingTheCount(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss
+
+
+@pytest.mark.parametrize(
+    ("model_class", "kind", "patched_late"),
+    [
+        *((Summing, transformers.Trainer, late) for late in (False, True)),
+        *((transformers.ParakeetForTDT, SumInTheBatch, late) for late in (False, True)),
+        (SummingWithoutKeywords, transformers.Trainer, False),
+        (transformers.ParakeetForTDT, SumAndAPenalty, False),
+        (transformers.ParakeetForTDT, ToldToAverage, False),
+        (transformers.ParakeetForTDT, DroppingTheCount, True),
+    ],
+)
+def test_accumulation_that_is_the_stock_models(model_class, kind, patched_late, tmp_path):
+    rows = [{key: tensor[i] for key, tensor in tiny.batch().items()} for i in range(3)]
+    options = dict(kind=kind, per_device_train_batch_size=1, gradient_accumulation_steps=3)
+    stock, patched = (without_dropout() for _ in range(2))
+    stock.__class__ = patched.__class__ = model_class
+    want = trained(tmp_path, stock, rows, **options)
+    got = trained(tmp_path, patched if patched_late else gornnt.patch(patched), rows, gornnt.patch, **options)
     assert got[0] == pytest.approx(want[0], rel=1e-5)
     assert_same_gradients(got[1], want[1], tolerance=1e-3)
 
