@@ -144,15 +144,18 @@ def _flash(b: Batch) -> Forward:
 
 
 def _turbo(b: Batch) -> Forward:
-    """NeMo's turbo_transducer, with its fused output layer, which takes the stored hidden activations."""
+    """NeMo's turbo_transducer, with its fused output layer, which takes the stored hidden activations.
+
+    Its kernels multiply every type but bfloat16 as float32, so the inputs are cast to that.
+    """
     package, w = "nemo.collections.asr.parts.turbo_transducer.", b.workload
     log_probs = import_module(package + "rnnt_joint_fused_vocab").rnnt_joint_fused_vocab
     loss: Callable[..., Tensor] = (
         import_module(package + "rnnt_loss").TurboRnntLoss(w.blank).forward_from_logprobs
     )
-    encoder, predictor, weight, bias = b.inputs
 
     def forward() -> Tensor:
+        encoder, predictor, weight, bias = (t.bfloat16() for t in b.inputs)
         hidden = getattr(functional, w.activation)(encoder[:, :, None] + predictor[:, None])
         scores = log_probs(
             functional.dropout(hidden, w.dropout), b.targets, b.labels, b.frames, weight, bias, w.blank
@@ -278,7 +281,7 @@ def of(w: Workload, on_gpu: bool) -> dict[str, Contender]:
             ("unfused, gornnt", partial(_unfused, _gornnt), on_gpu or not w.trained),
             ("unfused, torchaudio", partial(_unfused, _torchaudio), regular and not brain and not w.trained),
             ("Flash RNN-T", _flash, on_gpu and regular),
-            ("NeMo turbo", _turbo, on_gpu and regular),
+            ("NeMo turbo, in bfloat16", _turbo, on_gpu and regular),
             ("Apex", _apex_packed, on_gpu and regular and not brain),
             ("k2 pruned", _k2_pruned, regular),
             ("NeMo", _nemo_tdt, on_gpu and not regular),
