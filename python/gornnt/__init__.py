@@ -11,6 +11,7 @@ if _find_spec("torch") is None:
 from . import k2
 from ._align.words import Word, align_words
 from ._decoding import align, joint_align, joint_posteriors, posteriors
+from ._divergence import joint_kl_loss
 from ._joint_batch import JointBatch
 from ._losses import joint_rnnt_loss, lattice_loss, multiblank_loss, rnnt_loss, tdt_loss
 from ._modules import JointRNNTLoss, MultiblankLoss, RNNTLoss, TDTLoss
@@ -34,6 +35,7 @@ __all__ = [
     "align_words",
     "joint_align",
     "joint_batch",
+    "joint_kl_loss",
     "joint_posteriors",
     "joint_rnnt_loss",
     "k2",

@@ -7,7 +7,7 @@ schema and the TorchScript forms are all generated from these declarations.
 
 import operator
 from collections import namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypedDict, get_args
 
 from torch import Tensor
@@ -59,10 +59,13 @@ class _Delay(TypedDict, total=False):
         "A label at frame t of T gains this times ((T - 1) / 2 - t), which favours early labels.")]
 
 
-class _Lattice(_Delay, total=False):
+class _Validate(TypedDict, total=False):
     validate: Annotated[bool, Option(4, True,
         "If false, a bad length, label, window or range gives its utterance a NaN cost and zero gradient "
         "instead of an error, and the host does not wait for a GPU to check them.")]
+
+
+class _Lattice(_Delay, _Validate, total=False):
     rnnt_type: Annotated[str, Option(8, "regular",
         '"regular"; "modified", in which a label also advances a frame; or "constrained", in which it also '
         "pays for the next blank.")]
@@ -140,6 +143,7 @@ class JointDecodingOptions(ActivationOptions, _JoinerOptions): ...
 class JointOptions(JointDecodingOptions, DropoutOptions, _TrainingOptions): ...
 class JointLossOptions(_Reduction, JointOptions): ...
 class PatchOptions(BudgetOptions, _FastEmit, _Delay, _Clamp): ...
+class DivergenceOptions(BudgetOptions, _Validate): ...
 class _Everything(JointLossOptions, TDTOptions): ...
 # fmt: on
 
@@ -156,6 +160,12 @@ CHOICES = {
     "reduction": ("none", "sum", "mean", "mean_volume"),
     "rnnt_type": ("regular", "modified", "constrained"),
     "activation": ("tanh", "relu", "sigmoid", "gelu", "gelu_tanh", "silu", "leaky_relu", "identity"),
+}
+
+# The divergence's own choices, with their numbers in rnnt.h.
+DIVERGENCE_CHOICES = {
+    "weights": {"occupancy": 0, "uniform": 1},
+    "reduction": {"none": 0, "sum": 1, "mean": 2, "mean_cell": 4},
 }
 
 _PLACES = {option.place: name for name, option in OPTIONS.items() if option.place is not None}
@@ -204,7 +214,11 @@ def needs_seed(o: Options) -> bool:
     return bool(o.dropout > 0 or o.adapter_dropout > 0 or draws_omega(o))
 
 
+def check_choice(name: str, value: object, allowed: Collection[str]) -> None:
+    if value not in tuple(allowed):
+        raise ValueError(f"{name} is {value!r}, but should be one of {', '.join(allowed)}")
+
+
 def check_choices(o: Options) -> None:
     for name, allowed in CHOICES.items():
-        if getattr(o, name) not in allowed:
-            raise ValueError(f"{name} is {getattr(o, name)!r}, but should be one of {', '.join(allowed)}")
+        check_choice(name, getattr(o, name), allowed)

@@ -14,13 +14,16 @@ _ACCEPTED: dict[str, tuple[str, ...]] = {}
 
 
 def _describe(function: Callable[..., Any], described: list[str]) -> str:
+    """Adds the options' descriptions to the docstring, apart from those for which it has its own."""
+    own = inspect.cleandoc(function.__doc__ or "")
     lines = [
         textwrap.fill(
             f"{name}: {OPTIONS[name].description}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8
         )
         for name in described
+        if f"\n    {name}: " not in own
     ]
-    return "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
+    return "\n".join([own, "", "Options:", *lines])
 
 
 def _show(function: _Function, default: Callable[[str], Any]) -> _Function:

@@ -11,9 +11,9 @@ import pytest
 import torch
 from batches import ROOT, assert_same, batch, joiner, step
 from gornnt._binding import abi, native
-from gornnt._options import CHOICES
+from gornnt._options import CHOICES, DIVERGENCE_CHOICES
 
-STRUCTS = abi.Tensor, abi.Problem, abi.Workspace, abi.Gradients
+STRUCTS = abi.Tensor, abi.Problem, abi.Workspace, abi.Gradients, abi.DivergenceOptions
 C_TYPES = {
     ctypes.c_int32: "int32_t",
     ctypes.c_int64: "int64_t",
@@ -29,13 +29,15 @@ C_TYPES = {
 def test_structs_and_numbers_are_the_headers():
     claims = []
     for struct in STRUCTS:
-        name = f"rnnt_{struct.__name__.lower()}"
+        name = "rnnt" + re.sub("([A-Z])", r"_\1", struct.__name__).lower()
         claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
         for field, kind in struct._fields_:
             claims.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
             claims.append(f"_Generic((({name} *)0)->{field}, {C_TYPES[kind]}: 1, default: 0)")
     for choices in CHOICES.values():
         claims += [f"RNNT_{choice.upper()} == {i}" for i, choice in enumerate(choices)]
+    for choices in DIVERGENCE_CHOICES.values():
+        claims += [f"RNNT_{choice.upper()} == {i}" for choice, i in choices.items()]
     numbers = {name: n for name, n in vars(abi).items() if re.fullmatch("[A-Z].*", name) and type(n) is int}
     claims += [f"RNNT_{name} == {n}" for name, n in numbers.items()]
     source = '#include "rnnt.h"\n' + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims)

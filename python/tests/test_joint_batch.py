@@ -105,7 +105,7 @@ def test_help_shows_each_option_and_others_are_refused(function):
 
 
 def test_every_option_of_the_operators_has_a_place_of_its_own():
-    assert len(FUNCTIONS) == 11
+    assert len(FUNCTIONS) == 12
     assert list(OPERATOR_DEFAULTS) == sorted(
         (name for name, option in OPTIONS.items() if option.place is not None), key=lambda n: OPTIONS[n].place
     )

@@ -92,6 +92,10 @@ class Gradients(ctypes.Structure):
     )
 
 
+class DivergenceOptions(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, temperature=c_double, weights=c_int32, symmetric=c_int32)
+
+
 # Tensor by its rank, and Workspace. Packing these is several times faster than setting their fields.
 TENSOR_FORMATS = [struct.Struct(f"Pii{rank}q{8 * (4 - rank)}x") for rank in range(5)]
 WORKSPACE_FORMAT = struct.Struct("PNPN")

@@ -81,6 +81,10 @@ def gradients(form: Form, grads: Sequence[Tensor | None]) -> object:
     return ctypes.byref(struct)
 
 
+def scratch_workspace(scratch: Tensor) -> bytes:
+    return abi.WORKSPACE_FORMAT.pack(0, 0, scratch.data_ptr(), scratch.nbytes)
+
+
 def workspace(state: Tensor, scratch: Tensor | None) -> bytes:
     if scratch is None:
         return abi.WORKSPACE_FORMAT.pack(state.data_ptr(), state.nbytes, 0, 0)

@@ -154,6 +154,17 @@ class _Loss(torch.autograd.Function):
 _apply_loss: Callable[..., Tensor] = super(torch.autograd.Function, _Loss).apply
 
 
+def checked_indices(form: Form, inputs: Sequence[Tensor], indices: Indices, o: Options) -> Indices:
+    """Checks what an operator's schema would refuse less clearly, and brings the indices to the GPU."""
+    check_tensors(form, inputs, indices)
+    check_choices(o)
+    first = inputs[0]
+    if not first.is_cuda:
+        return indices
+    # The copy is an operator of its own, so that the loss can be in a CUDA graph without it.
+    return [operators.to_device_of(first.detach(), t) if t is not None and t.is_cpu else t for t in indices]
+
+
 def call_operator(
     operator: Callable[..., Sequence[Tensor]],
     form: Form,
@@ -161,14 +172,7 @@ def call_operator(
     indices: Indices,
     o: Options,
 ) -> Sequence[Tensor]:
-    check_tensors(form, inputs, indices)
-    check_choices(o)
-    first = inputs[0]
-    if first.is_cuda:
-        # The copy is an operator of its own, so that the loss can be in a CUDA graph without it.
-        indices = [
-            operators.to_device_of(first.detach(), t) if t is not None and t.is_cpu else t for t in indices
-        ]
+    indices = checked_indices(form, inputs, indices, o)
     try:
         return operator(list(inputs), *operators.pack(indices, seed_tensor(o), o))
     except (RuntimeError, TypeError):
@@ -205,7 +209,7 @@ def refuse_func_transforms() -> None:
         )
 
 
-def _refuse_tangents(inputs: Sequence[Tensor]) -> None:
+def refuse_tangents(inputs: Sequence[Tensor]) -> None:
     """An operator would drop them in silence."""
     for t in () if _is_compiling() else inputs:
         if isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None:  # type: ignore[no-untyped-call]
@@ -235,7 +239,7 @@ def loss(
         problem.set_report(report := steps.empty_report(inputs))
         return _apply_loss(problem, *inputs), report
     refuse_func_transforms()
-    _refuse_tangents(inputs)
+    refuse_tangents(inputs)
     outputs = call_operator(_loss_operator(form, o, with_report), form, inputs, indices, o)
     return outputs[0], outputs[2:]
 

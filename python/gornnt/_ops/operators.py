@@ -22,7 +22,7 @@ _SEED = RANGES
 _RANGES = _SEED + 1 + _EARLY_OPTIONS
 
 
-def _declaration(name: str, default: object) -> str:
+def declaration(name: str, default: object) -> str:
     if default is None:
         return f"float? {name}=None"
     if isinstance(default, tuple):
@@ -31,7 +31,7 @@ def _declaration(name: str, default: object) -> str:
 
 
 def _arguments(form: Form) -> str:
-    options = [_declaration(name, default) for name, default in OPERATOR_DEFAULTS.items()]
+    options = [declaration(name, default) for name, default in OPERATOR_DEFAULTS.items()]
     options.insert(_EARLY_OPTIONS, "Tensor? ranges=None")
     return (
         f"Tensor[] inputs, Tensor{'?' * form.is_scores} targets, Tensor logit_lengths, "
@@ -61,10 +61,9 @@ def _problem(form: Form, inputs: Sequence[Tensor], rest: Sequence[Any]) -> nativ
     return problem
 
 
-def _check_fake(form: Form, inputs: Sequence[Tensor], rest: Sequence[Any]) -> None:
+def check_fake(form: Form, inputs: Sequence[Tensor], indices: Indices) -> None:
     """The library checks all else, but it does not run while a graph is traced."""
     # One meta tensor among real ones leads here too, and the outputs would be real but unwritten.
-    indices = _indices(rest)
     for name, t in (*zip(form.names, inputs, strict=False), *zip(INDEX_NAMES, indices, strict=True)):
         if t is not None and t.is_meta and not inputs[0].is_meta:
             raise RuntimeError(f"{name} is on meta, but {form.names[0]} is on {inputs[0].device}")
@@ -79,7 +78,7 @@ def _forward(form: Form, reports: bool, inputs: list[Tensor], *rest: Any) -> tup
 
 
 def _fake_forward(form: Form, reports: bool, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    _check_fake(form, inputs, rest)
+    check_fake(form, inputs, _indices(rest))
     indices, o = _indices(rest), _options(rest)
     state = inputs[0].new_empty(steps.state_bytes(form, inputs, indices, o), dtype=torch.uint8)
     return steps.empty_loss(inputs, indices, o), state, *(steps.empty_report(inputs) if reports else ())
@@ -103,7 +102,7 @@ def _align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_align(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    _check_fake(form, inputs, rest)
+    check_fake(form, inputs, _indices(rest))
     return steps.empty_alignment(form, inputs, rest[0])
 
 
@@ -112,7 +111,7 @@ def _posteriors(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, T
 
 
 def _fake_posteriors(form: Form, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    _check_fake(form, inputs, rest)
+    check_fake(form, inputs, _indices(rest))
     return steps.empty_posteriors(form, inputs, _indices(rest))
 
 
@@ -125,6 +124,25 @@ def refuse_other_seed() -> NoReturn:
         "checkpointing computed the loss again with other random numbers, so the gradient would not be that "
         "of the loss: with dropout or omega, leave preserve_rng_state=True"
     )
+
+
+def refuse_batched(upstream: Tensor) -> None:
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(upstream):
+        raise RuntimeError(
+            "the transducer loss does not work with is_grads_batched=True or vectorize=True: take one "
+            "gradient at a time"
+        )
+
+
+def check_seed(saved: Tensor | None, original: Tensor | None) -> None:
+    """Checkpointing saves the seed of its second forward pass."""
+    if type(saved) is Tensor and original is not None and saved is not original and not saved.equal(original):
+        refuse_other_seed()
+
+
+def no_gradients(needs_input_grad: Sequence[Any]) -> list[Any]:
+    """PyTorch wants gradients in the arguments' structure, in which an empty list is a list of tensors."""
+    return [[] if isinstance(other, list) else None for other in needs_input_grad]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -145,24 +163,17 @@ def gradients(
     *rest: Any,
 ) -> list[Tensor | None]:
     """Calls a backward operator, and gives None for each input whose gradient is not wanted."""
-    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(upstream):
-        raise RuntimeError(
-            "the transducer loss does not work with is_grads_batched=True or vectorize=True: take one "
-            "gradient at a time"
-        )
+    refuse_batched(upstream)
     grads = iter(operator(upstream, state, list(wanted), list(inputs), *rest))
     return [next(grads) if want else None for want in wanted]
 
 
 def _differentiate(backward: Any, ctx: Any, upstream: Tensor, *_: None) -> tuple[Any, ...]:
     state, seed, *inputs = ctx.saved_tensors
-    if type(seed) is Tensor and seed is not ctx.seed and not torch.equal(seed, ctx.seed):
-        refuse_other_seed()
+    check_seed(seed, ctx.seed)
     wanted, *others = ctx.needs_input_grad
     grads = gradients(backward, upstream, state, wanted, inputs, *ctx.indices, seed, *ctx.options)
-    # PyTorch wants this to have the arguments' structure, in which an empty list is a list of tensors.
-    nothing: list[Any] = [[] if isinstance(other, list) else None for other in others]
-    return grads, *nothing
+    return grads, *no_gradients(others)
 
 
 def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any], host: bool) -> Any:

@@ -107,6 +107,25 @@ def as_a_brain_wraps_it(model):
     return lambda seed: modules["joint_cost"](*Recipe.inputs(types.SimpleNamespace(**modules), seed))
 
 
+def distil(rank, mesh):
+    """joint_batch is given the wrapper, and the loss is computed outside the wrapper's forward."""
+
+    def divergence(student, seed):
+        inputs = tiny_transformers.batch(seed)
+        return gornnt.joint_kl_loss(*(gornnt.joint_batch(m, **inputs) for m in (student, teacher)))
+
+    def student():
+        torch.manual_seed(0)
+        return parakeet()
+
+    torch.manual_seed(1)
+    teacher, stock = parakeet().eval(), student()
+    want = train(stock, stock, lambda model: (divergence(model, 0) + divergence(model, 1)) / 2)
+    for distribute in DistributedDataParallel, functools.partial(fully_shard, mesh=mesh):
+        module = student()
+        assert_same_gradients(train(module, distribute(module), lambda model: divergence(model, rank)), want)
+
+
 def main(rank, folder):
     warnings.simplefilter("ignore")
     timeout = datetime.timedelta(minutes=5)
@@ -118,6 +137,7 @@ def main(rank, folder):
 
     for name, (build, loss, parts) in CASES.items():
         compare(name, built(build, loss), functools.partial(patched, build, loss), parts, rank, mesh)
+    distil(rank, mesh)
     sys.setswitchinterval(1e-5)  # for SpeechBrain's simulated kernels
     fused = functools.partial(built, Recipe, Recipe.fused)
     want = compare("SpeechBrain", built(Recipe, Recipe.unfused), fused, ["linear"], rank, mesh)
