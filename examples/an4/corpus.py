@@ -102,11 +102,15 @@ def collate(utterances: list[Utterance], vocabulary: list[str]) -> Batch:
     return Batch(features, targets, torch.tensor(feature_lengths).int(), torch.tensor(target_lengths).int())
 
 
-def _augment(utterance: Utterance, random: np.random.Generator) -> Utterance:
-    """Stretches time and frequency, then masks two bands of each, as SpecAugment does."""
+def _stretch(utterance: Utterance, random: np.random.Generator) -> Utterance:
     frames = np.arange(0, len(utterance.features) - 0.5, random.uniform(0.8, 1.2)).astype(int)
+    return Utterance(torch.from_numpy(utterance.features.numpy()[frames]), utterance.words)
+
+
+def _distort(utterance: Utterance, random: np.random.Generator) -> Utterance:
+    """Stretches frequency, then masks two bands of time and two of frequency, as SpecAugment does."""
     mels = (np.arange(MELS) * random.uniform(0.92, 1.08) + random.uniform(-0.5, 1.5)).astype(int)
-    features = utterance.features.numpy()[frames][:, mels.clip(0, MELS - 1)]
+    features = utterance.features.numpy()[:, mels.clip(0, MELS - 1)]
     for view, widest in 2 * [(features, 6), (features.T, 6)]:
         start = random.integers(len(view))
         view[start : start + random.integers(widest + 1)] = 0
@@ -114,12 +118,23 @@ def _augment(utterance: Utterance, random: np.random.Generator) -> Utterance:
 
 
 class TrainingBatches(torch.utils.data.Dataset[Batch]):
-    """Item i is the batch of step i. It depends on i and the rank alone, whichever worker makes it."""
+    """Item i is the batch of step i. It depends on i, the rank and the seed alone, whichever worker makes it.
 
-    def __init__(self, utterances: list[Utterance], vocabulary: list[str], rank: int) -> None:
-        self.utterances, self.vocabulary, self.rank = utterances, vocabulary, rank
+    With two views, the second half of a batch has the utterances of the first, distorted in another way. Both
+    are stretched alike in time, so that their frames correspond.
+    """
+
+    def __init__(
+        self, utterances: list[Utterance], vocabulary: list[str], rank: int, seed: int, views: int
+    ) -> None:
+        self.utterances, self.vocabulary = utterances, vocabulary
+        self.rank, self.seed, self.views = rank, seed, views
 
     def __getitem__(self, step: int) -> Batch:
-        random = np.random.default_rng([step, self.rank])
-        chosen = random.permutation(len(self.utterances))[:BATCH_SIZE]
-        return collate([_augment(self.utterances[i], random) for i in chosen], self.vocabulary)
+        random = np.random.default_rng([step, self.rank, self.seed])
+        views: list[list[Utterance]] = [[] for _ in range(self.views)]
+        for i in random.permutation(len(self.utterances))[:BATCH_SIZE]:
+            stretched = _stretch(self.utterances[i], random)
+            for view in views:
+                view.append(_distort(stretched, random))
+        return collate([utterance for view in views for utterance in view], self.vocabulary)

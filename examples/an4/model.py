@@ -1,6 +1,7 @@
 """A small transducer over words: a convolutional encoder, and a predictor that sees the last two words."""
 
 from importlib import import_module
+from pathlib import Path
 
 import gornnt
 import torch
@@ -15,41 +16,49 @@ PRUNE_RANGE = 5
 K2_MODULES = {"pruned": "gornnt.k2", "fast-rnnt": "fast_rnnt"}  # the recipe differs in nothing else
 
 
-def _convolution(inputs: int, stride: int = 1, dilation: int = 1) -> nn.Module:
-    layer = nn.Conv1d(inputs, WIDTH, 5, stride, padding=2 * dilation, dilation=dilation, bias=False)
-    return nn.Sequential(layer, nn.BatchNorm1d(WIDTH), nn.ReLU(), nn.Dropout(0.1))
+def _convolution(inputs: int, width: int, stride: int = 1, dilation: int = 1) -> nn.Module:
+    layer = nn.Conv1d(inputs, width, 5, stride, padding=2 * dilation, dilation=dilation, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1))
+
+
+def _halves(joint: gornnt.JointBatch) -> tuple[gornnt.JointBatch, gornnt.JointBatch]:
+    """The two views in a batch, which went through the encoder together."""
+    tensors = joint.encoder_out, joint.predictor_out, joint.targets, joint.logit_lengths, joint.target_lengths
+    first, second = (
+        gornnt.JointBatch(encoded, predicted, joint.weight, joint.bias, *labels, blank=BLANK)
+        for encoded, predicted, *labels in zip(*(t.chunk(2) for t in tensors), strict=True)
+    )
+    return first, second
 
 
 class Transducer(nn.Module):
-    def __init__(self, vocabulary_size: int, loss: str) -> None:
+    def __init__(self, vocabulary_size: int, loss: str, width: int = WIDTH, consistency: float = 0.0) -> None:
         super().__init__()
-        self.loss, self.vocabulary_size = loss, vocabulary_size
+        self.loss, self.vocabulary_size, self.consistency = loss, vocabulary_size, consistency
         self.durations = [0, 1, 2, 3, 4] if loss == "tdt" else []
         self.report: gornnt.Report | None = None  # of the last fused loss
-        self.subsample = nn.Sequential(_convolution(MELS, stride=2), _convolution(WIDTH, stride=2))
-        self.blocks = nn.ModuleList(_convolution(WIDTH, dilation=d) for d in (1, 2, 1, 2))
-        self.project = nn.Linear(WIDTH, WIDTH)
+        self.subsample = nn.Sequential(
+            _convolution(MELS, width, stride=2), _convolution(width, width, stride=2)
+        )
+        self.blocks = nn.ModuleList(_convolution(width, width, dilation=d) for d in (1, 2, 1, 2))
+        self.project = nn.Linear(width, width)
         self.predictor = nn.Sequential(
-            nn.Embedding(vocabulary_size, 64), nn.Flatten(-2), nn.Dropout(0.3), nn.Linear(2 * 64, WIDTH)
+            nn.Embedding(vocabulary_size, 64), nn.Flatten(-2), nn.Dropout(0.3), nn.Linear(2 * 64, width)
         )
         # Last, and with no random bias, so that TDT's extra rows change no other initial weight.
-        self.output = nn.Linear(WIDTH, vocabulary_size + len(self.durations))
+        self.output = nn.Linear(width, vocabulary_size + len(self.durations))
         nn.init.zeros_(self.output.bias)
         if loss in K2_MODULES:
             with torch.random.fork_rng([]):  # so that dropout draws what it does with the other losses
-                self.simple_am, self.simple_lm = (nn.Linear(WIDTH, vocabulary_size) for _ in range(2))
+                self.simple_am, self.simple_lm = (nn.Linear(width, vocabulary_size) for _ in range(2))
 
-    def forward(self, batch: Batch) -> Tensor:
-        """The mean cost of the batch."""
+    def forward(self, batch: Batch, teacher: gornnt.JointBatch | None = None) -> Tensor:
+        """The mean cost of the batch. `teacher` is another model's joiner on the same batch."""
+        if self.loss == "fused":
+            return self.fused_loss(self.joint_batch(batch), teacher)
         encoded, lengths = self.encode(batch)
         predicted = self.predict(batch.targets)
         labels = batch.targets, lengths, batch.target_lengths
-        if self.loss == "fused":
-            weight, bias = self.output.weight, self.output.bias
-            fused, self.report = gornnt.joint_rnnt_loss(
-                encoded, predicted, weight, bias, *labels, blank=BLANK, return_report=True
-            )
-            return fused
         if self.loss in K2_MODULES:
             return self.pruned_loss(encoded, predicted, *labels)
         logits = self.join(encoded[:, :, None], predicted[:, None])
@@ -59,6 +68,19 @@ class Transducer(nn.Module):
             return gornnt.tdt_loss(logits, *labels, durations=self.durations, blank=BLANK)
         # torchaudio takes no bfloat16.
         cost: Tensor = torchaudio.functional.rnnt_loss(logits.float(), *labels, blank=BLANK)
+        return cost
+
+    def joint_batch(self, batch: Batch) -> gornnt.JointBatch:
+        encoded, lengths = self.encode(batch)
+        joiner = encoded, self.predict(batch.targets), self.output.weight, self.output.bias
+        return gornnt.JointBatch(*joiner, batch.targets, lengths, batch.target_lengths, blank=BLANK)
+
+    def fused_loss(self, joint: gornnt.JointBatch, teacher: gornnt.JointBatch | None) -> Tensor:
+        cost, self.report = joint.loss(return_report=True)
+        if self.consistency:
+            cost = cost + self.consistency * gornnt.joint_kl_loss(*_halves(joint), symmetric=True)
+        if teacher is not None:
+            cost = cost + gornnt.joint_kl_loss(joint, teacher)
         return cost
 
     def pruned_loss(
@@ -110,3 +132,24 @@ class Transducer(nn.Module):
                 advance = advance.maximum(logits[:, self.vocabulary_size :].argmax(1))
             frames = frames + advance
         return [[word for word in row if word != BLANK] for row in torch.stack(emitted, 1).tolist()]
+
+
+def save(model: Transducer, vocabulary: list[str], path: Path) -> None:
+    sizes = {"vocabulary": vocabulary, "loss": model.loss, "width": model.output.in_features}
+    torch.save(sizes | {"weights": model.state_dict()}, path)
+
+
+def load_teacher(path: Path, vocabulary: list[str]) -> Transducer:
+    """A model that `save` has written. Raises ValueError if it cannot teach one with this vocabulary."""
+    with path.open("rb") as file:
+        try:
+            saved = torch.load(file, "cpu", weights_only=True)
+            teacher = Transducer(len(saved["vocabulary"]), saved["loss"], saved["width"])
+            teacher.load_state_dict(saved["weights"])
+        except Exception as error:  # torch.load raises many kinds
+            raise ValueError(f"{path} is not a model.pt that this example wrote") from error
+    if saved["vocabulary"] != vocabulary:
+        raise ValueError(f"{path} was trained on a corpus with other words")
+    if teacher.durations:
+        raise ValueError(f"{path} is a TDT model, and the student has no durations")
+    return teacher.eval().requires_grad_(False)

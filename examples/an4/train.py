@@ -13,7 +13,7 @@ import numpy
 import report
 import torch
 import torch.distributed as distributed
-from model import K2_MODULES, Transducer
+from model import K2_MODULES, WIDTH, Transducer, load_teacher, save
 from tqdm import tqdm
 
 
@@ -24,7 +24,11 @@ def ignore_hang_ups(worker: int) -> None:
 
 
 def train(
-    model: Transducer, batches: corpus.TrainingBatches, steps: int, device: torch.device
+    model: Transducer,
+    teacher: Transducer | None,
+    batches: corpus.TrainingBatches,
+    steps: int,
+    device: torch.device,
 ) -> dict[str, object]:
     parallel = distributed.is_initialized()
     network = torch.nn.parallel.DistributedDataParallel(model) if parallel else model
@@ -45,7 +49,8 @@ def train(
     with tqdm(total=steps, unit="step", disable=batches.rank > 0) as progress:
         for batch in loader:
             with torch.autocast("cuda", torch.bfloat16, enabled=device.type == "cuda"):
-                cost = network(corpus.Batch(*(t.to(device) for t in batch)))
+                batch = corpus.Batch(*(t.to(device) for t in batch))
+                cost = network(batch, None if teacher is None else teacher.joint_batch(batch))
             cost.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
             optimizer.step()
@@ -74,24 +79,40 @@ def train(
     }
 
 
-def main() -> None:
+def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", metavar="DATA", type=Path, help="the corpus: a folder or a tar archive")
-    parser.add_argument("--steps", metavar="N", type=int, default=2000, help="default: %(default)s")
-    parser.add_argument("--out", metavar="DIR", type=Path, default="an4-out", help="default: %(default)s")
+    add = parser.add_argument
+    add("data", metavar="DATA", type=Path, help="the corpus: a folder or a tar archive")
+    add("--steps", metavar="N", type=int, default=2000, help="default: %(default)s")
+    add("--out", metavar="DIR", type=Path, default="an4-out", help="default: %(default)s")
     losses = ["fused", "plain", "torchaudio", "tdt", *K2_MODULES]
-    parser.add_argument("--loss", choices=losses, default="fused", help="default: fused")
+    add("--loss", choices=losses, default="fused", help="default: fused")
+    add("--seed", metavar="N", type=int, default=0, help="of the weights, the batches and dropout")
+    add("--width", metavar="N", type=int, default=WIDTH, help="of the model's layers (default: %(default)s)")
+    add("--consistency", metavar="WEIGHT", type=float, help="train on two views, and add their divergence")
+    add("--teacher", metavar="FILE", type=Path, help="distil this model.pt of an earlier run")
+    return parser
+
+
+def main() -> None:
+    parser = arguments()
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
+    for name, least in ("steps", 1), ("width", 1), ("seed", 0), ("consistency", 0):
+        if not least <= (least if getattr(args, name) is None else getattr(args, name)) < 2**31:
+            parser.error(f"--{name} must be at least {least}, and less than 2^31")
+    if args.loss != "fused" and (args.teacher or args.consistency is not None):
+        parser.error("--consistency and --teacher need --loss fused")
     if args.loss == "fast-rnnt" and not find_spec("fast_rnnt"):
         parser.error("--loss fast-rnnt needs the package fast_rnnt; --loss pruned is the same recipe")
+    if args.teacher and args.teacher.resolve() == (args.out / "model.pt").resolve():
+        parser.error(f"the student would be saved over {args.teacher}: choose another --out")
     try:
         training_set, test_set = corpus.load(args.data)
+        vocabulary = ["<blank>", "<unknown>", *sorted({word for u in training_set for word in u.words})]
+        teacher = load_teacher(args.teacher, vocabulary) if args.teacher else None
         args.out.mkdir(parents=True, exist_ok=True)
-    except (corpus.CorpusError, OSError) as error:
+    except (corpus.CorpusError, OSError, ValueError) as error:
         parser.error(str(error))
-    vocabulary = ["<blank>", "<unknown>", *sorted({word for u in training_set for word in u.words})]
 
     rank, device = int(os.environ.get("RANK", 0)), torch.device("cpu")
     if torch.cuda.is_available():
@@ -100,13 +121,16 @@ def main() -> None:
     if distributed.is_torchelastic_launched():
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
-    torch.manual_seed(0)
-    model = Transducer(len(vocabulary), args.loss).to(device)
-    torch.manual_seed(1 + rank)  # for dropout
-    metrics = train(model, corpus.TrainingBatches(training_set, vocabulary, rank), args.steps, device)
+    torch.manual_seed(args.seed)
+    model = Transducer(len(vocabulary), args.loss, args.width, args.consistency or 0.0).to(device)
+    torch.manual_seed(1000 * args.seed + 1 + rank)  # for dropout
+    views = 1 if args.consistency is None else 2
+    batches = corpus.TrainingBatches(training_set, vocabulary, rank, args.seed, views)
+    metrics = train(model, None if teacher is None else teacher.to(device), batches, args.steps, device)
     if distributed.is_initialized():
         distributed.destroy_process_group()
     if rank == 0:
+        save(model, vocabulary, args.out / "model.pt")
         report.write(args.out, model, test_set, vocabulary, metrics)
 
 

@@ -35,8 +35,8 @@ def test_python(page):
 
 
 def command(page, start):
-    """The one line of the page's shell blocks that starts so, without its comment."""
-    (line,) = (
+    """The first line of the page's shell blocks that starts so, without its comment."""
+    line = next(
         line for block in snippets(page, "sh") for line in block.splitlines() if line.startswith(start)
     )
     return line.split("#")[0]

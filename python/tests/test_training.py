@@ -16,7 +16,7 @@ import gornnt
 import numpy as np
 import pytest
 import torch
-from batches import ROOT, indices
+from batches import ROOT, indices, snippets
 from k2_cases import fast_rnnt
 from tools import module
 
@@ -82,7 +82,12 @@ def train(example, monkeypatch, tmp_path):
 
 
 def outputs(folder):
-    assert sorted(p.name for p in folder.iterdir()) == ["alignment.png", "loss.png", "metrics.json"]
+    assert sorted(p.name for p in folder.iterdir()) == [
+        "alignment.png",
+        "loss.png",
+        "metrics.json",
+        "model.pt",
+    ]
     assert all(p.read_bytes().startswith(b"\x89PNG") for p in folder.glob("*.png"))
     return json.loads((folder / "metrics.json").read_text())
 
@@ -132,6 +137,42 @@ def test_three_losses_give_one_curve(train, data, monkeypatch):
         train(data, "--loss", loss, "--steps", "4")["losses"] for loss in ("fused", "plain", "torchaudio")
     )
     assert fused == pytest.approx(theirs, rel=1e-3) and plain == pytest.approx(theirs, rel=1e-3)
+
+
+def test_two_views_have_the_same_frames_and_words(example, data):
+    corpus = example("corpus")
+    batch = corpus.TrainingBatches(corpus.load(data)[0], ["", "", *PITCHES], 0, 0, views=2)[0]
+    features, *rest = (t.chunk(2) for t in batch)
+    assert len(features[0]) == 32 and all(torch.equal(*halves) for halves in rest)
+    assert not any(map(torch.equal, *features))
+
+
+def test_the_guides_consistency_and_teacher_add_to_the_cost(train, data, tmp_path, monkeypatch):
+    def first_cost(*flags):
+        return train(data, *flags, "--steps", "1", "--out", "out")["losses"][0]
+
+    monkeypatch.chdir(tmp_path)
+    (block,) = (block for block in snippets("docs/guides/training.md", "sh") if "--teacher" in block)
+    consistent, distilled = (line.split()[3:] for line in block.splitlines())
+    assert first_cost("--consistency", "0") < first_cost(*consistent)
+    Path("out").rename("an4-out")
+    assert first_cost("--width", "88") < first_cost(*distilled)
+
+
+def test_a_teacher_that_does_not_fit_is_named(example, train, data, tmp_path, capsys):
+    model, words = example("model"), ["<blank>", "<unknown>", *sorted(PITCHES)]
+    model.save(model.Transducer(6, "tdt", 4), words, tmp_path / "tdt.pt")
+    model.save(model.Transducer(6, "fused", 4), words[::-1], tmp_path / "other.pt")
+    for path, message in {
+        tmp_path / "tdt.pt": "is a TDT model",
+        tmp_path / "other.pt": "other words",
+        tmp_path / "missing.pt": "No such file",
+        data / "etc/an4_test.fileids": "is not a model.pt",
+        tmp_path / "out/model.pt": "would be saved over",
+    }.items():
+        with pytest.raises(SystemExit, match="2"):
+            train(data, "--teacher", str(path))
+        assert message in capsys.readouterr().err
 
 
 def test_the_pruned_curve_is_fast_rnnts(train, data):
@@ -209,24 +250,31 @@ def test_ctrl_c(data, tmp_path):
 
 
 class Joiner(torch.nn.Module):
-    def __init__(self, fused):
+    def __init__(self, loss):
         super().__init__()
-        self.fused = fused
+        self.loss = loss
         self.encoder, self.predictor = torch.nn.Linear(5, 8), torch.nn.Embedding(9, 8)
         self.joint = gornnt.JointRNNTLoss(8, 9)
 
     def forward(self, features, targets, *lengths):
         encoded, predicted = self.encoder(features), self.predictor(torch.nn.functional.pad(targets, (1, 0)))
-        if self.fused:
+        if self.loss == "fused":
             return self.joint(encoded, predicted, targets, *lengths)
+        if self.loss == "consistency":
+            rest = predicted, *self.joint.parameters(), targets, *lengths
+            views = (gornnt.JointBatch(view, *rest) for view in (encoded, self.encoder(features.relu())))
+            return gornnt.joint_kl_loss(*views, symmetric=True)
         logits = self.joint.linear(torch.tanh(encoded[:, :, None] + predicted[:, None]))
         return gornnt.rnnt_loss(logits, targets, *lengths)
 
 
-def gradients(fused, rows=slice(None), wrap=lambda model: model):
+LOSSES = "stored", "fused", "consistency"
+
+
+def gradients(loss, rows=slice(None), wrap=lambda model: model):
     """Of two steps, since DistributedDataParallel rebuilds its buckets after the first."""
     torch.manual_seed(0)
-    model = wrap(Joiner(fused).double())
+    model = wrap(Joiner(loss).double())
     for _ in range(2):
         batch = torch.randn(4, 7, 5).double(), *indices(frames=(7, 4, 6, 3), labels=(2, 4, 0, 3))
         model(*(t[rows] for t in batch)).backward()
@@ -235,7 +283,7 @@ def gradients(fused, rows=slice(None), wrap=lambda model: model):
 
 def test_two_processes_give_the_gradients_of_one(tmp_path):
     torchrun(__file__, tmp_path)
-    want = [gradients(fused) for fused in (False, True)]
+    want = [gradients(loss) for loss in LOSSES]
     for rank in 0, 1:
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), want, rtol=1e-12, atol=1e-12)
 
@@ -244,5 +292,5 @@ if __name__ == "__main__":  # each of that test's two processes
     torch.distributed.init_process_group("gloo")
     rank = torch.distributed.get_rank()
     half, wrap = slice(2 * rank, 2 * rank + 2), torch.nn.parallel.DistributedDataParallel
-    torch.save([gradients(fused, half, wrap) for fused in (False, True)], Path(sys.argv[1], f"{rank}.pt"))
+    torch.save([gradients(loss, half, wrap) for loss in LOSSES], Path(sys.argv[1], f"{rank}.pt"))
     torch.distributed.destroy_process_group()
