@@ -86,7 +86,7 @@ def _alone(loss: Callable[[Batch], Loss], b: Batch) -> Forward:
     return partial(loss(b), b.inputs[0])
 
 
-def _logits(b: Batch, encoder: Tensor, predictor: Tensor) -> Tensor:
+def stored_logits(b: Batch, encoder: Tensor, predictor: Tensor) -> Tensor:
     """PyTorch's own joiner."""
     units = getattr(functional, b.workload.activation)(encoder + predictor)
     return functional.linear(functional.dropout(units, b.workload.dropout), *b.inputs[2:])
@@ -94,7 +94,7 @@ def _logits(b: Batch, encoder: Tensor, predictor: Tensor) -> Tensor:
 
 def _unfused(loss: Callable[[Batch], Loss], b: Batch) -> Forward:
     cost = loss(b)
-    return lambda: cost(_logits(b, b.inputs[0][:, :, None], b.inputs[1][:, None]))
+    return lambda: cost(stored_logits(b, b.inputs[0][:, :, None], b.inputs[1][:, None]))
 
 
 def fused(b: Batch, **options: Any) -> Callable[[], Any]:
@@ -210,7 +210,7 @@ def _pruned(k2: Any, b: Batch, joiner: str = "float32") -> Forward:
         if joiner == "fused":
             pruned: Tensor = fused(b, ranges=ranges)()
         else:
-            logits = _logits(b, *k2.do_rnnt_pruning(encoder, predictor, ranges))
+            logits = stored_logits(b, *k2.do_rnnt_pruning(encoder, predictor, ranges))
             pruned = k2.rnnt_loss_pruned(cast(logits), symbols, ranges, w.blank, boundary)
         return pruned.add(simple, alpha=0.5)
 
@@ -240,7 +240,7 @@ def _nemo_tdt(b: Batch) -> Forward:
         part = slice(first, first + size)
         t, u = map(max, zip(*w.lengths[part], strict=True))
         targets, frames, labels = (index[part] for index in indices)
-        logits = _logits(b, b.inputs[0][part, :t, None], b.inputs[1][part, None, : u + 1])
+        logits = stored_logits(b, b.inputs[0][part, :t, None], b.inputs[1][part, None, : u + 1])
         return loss(logits.float(), targets[:, :u].contiguous(), frames, labels)
 
     return lambda: torch.cat([costs(first) for first in range(0, len(w.lengths), size)]).mean()

@@ -60,6 +60,18 @@ def test_the_lattice_picture_has_the_cells_that_matter(tmp_path):
     lattice.draw({"Made up": (mask.float(), mask, bound)}).savefig(tmp_path / "lattice.png")
 
 
+def test_plain_pytorch_gives_the_divergences_cost(folder):
+    output = run(command("docs/reference/divergence.md", "python bench/divergence.py") + " --batch 6", folder)
+    costs = {}
+    for line in output.splitlines():
+        _, *cells = map(str.strip, line.split("|"))
+        if cells[2:3] == ["gornnt"] or "PyTorch" in "".join(cells):
+            costs.setdefault(tuple(cells[:2]), []).append(float(cells[6]))
+    assert len(costs) == 4
+    for ours, *theirs in costs.values():
+        assert ours > 0 and theirs == pytest.approx([ours] * 2, rel=1e-3)
+
+
 def test_the_pages_commands_outlive_a_peer_that_crashes(folder):
     (folder / "fast_rnnt.py").write_text("import os; os._exit(9)")
     page = "docs/reference/benchmarks.md"
