@@ -81,16 +81,16 @@ func tangentCases() (cases []Case) {
 		proven("planes/several sets", func() []model {
 			// A random joiner with large weights has another third token in each region, so the paths escape from one set of planes.
 			wrong := func(dtype rnnt.DType, s shape, o rnnt.Options) model {
-				m := model{problem: generate(425, dtype, s, o).withJoiner(3, rnnt.Joiner{})}
+				m := model{problem: generate(406, dtype, s, o).withJoiner(3, rnnt.Joiner{})}
 				for i := range m.joiner.weight {
-					m.joiner.weight[i] *= 24
+					m.joiner.weight[i] *= 32
 				}
-				m.reports, m.logitScale = true, 24
+				m.reports, m.logitScale = true, 32
 				return m.withPlanes()
 			}
 			pair := shape{[]int{24, 9}, []int{12, 4}, modelVocab, 0}
 			return []model{
-				wrong(rnnt.F32, shape{[]int{40}, []int{20}, modelVocab, 0}, regular).leavingMostOut(),
+				wrong(rnnt.F32, shape{[]int{48}, []int{24}, modelVocab, 0}, regular).leavingMostOut(), // a sixth of the cells, and all with one set
 				wrong(rnnt.F32, pair, tdt),
 				wrong(rnnt.F32, pair, rnnt.Options{Topology: rnnt.Constrained}),
 			}
