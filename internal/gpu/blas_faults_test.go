@@ -97,6 +97,18 @@ func TestUnderMPSHopperGetsSmallClusters(t *testing.T) {
 	}
 }
 
+func TestUnderMPSALargeClusterIsShrunkIfNoneIsSmall(t *testing.T) {
+	const cluster1x2 = 5 // the one smaller shape that the stand-in supports
+	lib, driver := blasVendor.standIn(t, 32)
+	lib.Set("MPS", 1)
+	lib.Set("LT_SUGGESTIONS", 2)
+	d := open(t, driver)
+	runCase(t, d, "joiner/split sum/bfloat16")
+	if wantGEMM(t, d, "cuBLASLt ()", "", false); lib.Get("CLUSTER") != cluster1x2 {
+		t.Errorf("got shape %d", lib.Get("CLUSTER"))
+	}
+}
+
 // The faults of the stand-in's blas.h.
 const skipsLastColumn, ignoresBias, ignoresOldC, ignoresBatchStride = 1, 2, 3, 4
 

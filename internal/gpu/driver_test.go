@@ -88,11 +88,11 @@ func TestHopperWorksFromPTXAlone(t *testing.T) {
 	for variable, value := range map[string]string{"CUDA_FORCE_JIT": "1", "CUDA_FORCE_PTX_JIT": "1", "CUDA_FORCE_JIT=0": "0"} {
 		t.Run(variable, func(t *testing.T) {
 			t.Setenv(strings.TrimSuffix(variable, "=0"), value)
-			_, driver := cudaVendor.standIn(t, 32)
+			_, driver := blasVendor.standIn(t, 32)
 			d := open(t, driver)
 			runCase(t, d, "joiner/split sum/bfloat16")
-			if usesMachineCode := strings.HasSuffix(d.Model(), "(sm_90)"); usesMachineCode != (value == "0") {
-				t.Errorf("the model is %s", d.Model())
+			if usesMachineCode := strings.HasSuffix(d.Model(), "(sm_90)"); usesMachineCode != (value == "0") || usesMachineCode == d.GEMM().Slow {
+				t.Errorf("the model is %s, with %+v", d.Model(), d.GEMM())
 			}
 		})
 	}

@@ -48,9 +48,13 @@ var Types = map[backend.DType]uintptr{backend.F32: 0, backend.F64: 1, backend.F1
 // A HeuristicResult has room for either library's, which starts with the algorithm.
 type HeuristicResult [12]uint64
 
-// A Filter says whether one of the algorithms that the library suggests for a GEMM may be used.
-// Only a library whose results have the very size of a HeuristicResult can have one.
-type Filter func(*gpu.BLASCall, *HeuristicResult) bool
+// A Filter turns the algorithms that the library suggests for a GEMM into those that may be used, best first. It may alter them,
+// so the library is asked whether it supports the one that is taken. Only cuBLASLt has that function, and results of the very
+// size of a HeuristicResult.
+type Filter func(*gpu.BLASCall, []HeuristicResult) []HeuristicResult
+
+// CheckAlgorithm is the name of that function.
+const CheckAlgorithm = "cublasLtMatmulAlgoCheck"
 
 // filteredCandidates is how many suggestions a Filter chooses from.
 const filteredCandidates = 32
@@ -58,12 +62,12 @@ const filteredCandidates = 32
 // A BLAS is a handle on the device that was current when it was opened.
 type BLAS struct {
 	*Dialect
-	path    string
-	handle  uintptr
-	accepts Filter            // or nil, to take the first suggestion
-	plans   map[planKey]*plan // nil for a GEMM that has no algorithm
+	path   string
+	handle uintptr
+	filter Filter            // or nil, to take the first suggestion
+	plans  map[planKey]*plan // nil for a GEMM that has no algorithm
 
-	create, heuristic, matmul                    dl.Func
+	create, heuristic, check, matmul             dl.Func
 	newDesc, setDesc, freeDesc                   dl.Func
 	newPreference, setPreference, freePreference dl.Func
 	newLayout, setLayout, freeLayout             dl.Func
@@ -97,9 +101,11 @@ func (d *Dialect) Bind(find func(name string) dl.Func) *BLAS {
 }
 
 // Open makes a handle, which is never destroyed. The filter may be nil.
-func (d *Dialect) Open(lib *dl.Library, accepts Filter) (*BLAS, error) {
+func (d *Dialect) Open(lib *dl.Library, filter Filter) (*BLAS, error) {
 	b := d.Bind(lib.Func)
-	b.path, b.accepts = lib.Name, accepts
+	if b.path, b.filter = lib.Name, filter; filter != nil {
+		b.check = lib.Func(CheckAlgorithm)
+	}
 	if err := lib.Err(); err != nil {
 		return nil, backend.Unavailablef("%v", err)
 	}
@@ -195,7 +201,7 @@ func (b *BLAS) newPlan(c *gpu.BLASCall) (*plan, error) {
 	if err == nil && found {
 		return p, nil
 	}
-	if e, ok := errors.AsType[statusError](err); ok && slices.Contains(b.Declines, e.status) {
+	if b.declined(err) {
 		err = nil
 	}
 	return nil, cmp.Or(err, b.free(p))
@@ -254,7 +260,7 @@ func (b *BLAS) choose(p *plan, c *gpu.BLASCall) (found bool, err error) {
 		err = cmp.Or(err, b.set(b.setPreference, preference, attribute, value, 4))
 	}
 	candidates := make([]HeuristicResult, 1)
-	if b.accepts != nil {
+	if b.filter != nil {
 		candidates = make([]HeuristicResult, filteredCandidates)
 	}
 	var count int32
@@ -262,11 +268,32 @@ func (b *BLAS) choose(p *plan, c *gpu.BLASCall) (found bool, err error) {
 		err = b.call(b.heuristic, b.handle, p.desc, p.layouts[0], p.layouts[1], p.layouts[2], p.layouts[2], preference,
 			uintptr(len(candidates)), uintptr(unsafe.Pointer(&candidates[0])), uintptr(unsafe.Pointer(&count)))
 	}
-	for i := 0; err == nil && !found && i < int(count); i++ {
-		p.choice = candidates[i]
-		found = p.choice[b.ScratchWord] <= uint64(c.ScratchBytes) && (b.accepts == nil || b.accepts(c, &p.choice))
+	if err != nil {
+		return false, err
 	}
-	return found, err
+	if candidates = candidates[:count]; b.filter != nil {
+		candidates = b.filter(c, candidates)
+	}
+	for _, p.choice = range candidates {
+		needs := p.choice
+		if b.filter != nil {
+			err = b.call(b.check, b.handle, p.desc, p.layouts[0], p.layouts[1], p.layouts[2], p.layouts[2],
+				uintptr(unsafe.Pointer(&p.choice)), uintptr(unsafe.Pointer(&needs)))
+		}
+		if err == nil && needs[b.ScratchWord] <= uint64(c.ScratchBytes) {
+			return true, nil
+		}
+		if err != nil && !b.declined(err) {
+			break
+		}
+	}
+	return false, err
+}
+
+// declined reports whether an error only means that the library cannot do a GEMM.
+func (b *BLAS) declined(err error) bool {
+	e, ok := errors.AsType[statusError](err)
+	return ok && slices.Contains(b.Declines, e.status)
 }
 
 func (b *BLAS) free(p *plan) (err error) {

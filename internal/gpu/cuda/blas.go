@@ -52,6 +52,9 @@ func (c *device) BLAS(backend.DType) []gpu.BLASLibrary {
 }
 
 func (c *device) openBLAS() (gpu.BLAS, error) {
+	if forcesPTX() { // release 13.1 then fails to make a handle
+		return nil, backend.Unavailablef("cuBLASLt needs machine code, which CUDA_FORCE_JIT or CUDA_FORCE_PTX_JIT forbids")
+	}
 	// A release that is newer than the driver, or older than the card, would load and then fail.
 	names := slices.DeleteFunc(slices.Clone(c.blasNames), func(name string) bool {
 		return strings.HasSuffix(name, ".so.13") && c.version < 13000 || strings.HasSuffix(name, ".so.11") && c.arch > hopper
@@ -70,11 +73,11 @@ func (c *device) openBLAS() (gpu.BLAS, error) {
 	case lib == nil:
 		return nil, backend.Unavailablef("no cuBLASLt that suits this driver and card %v is in the process, on the loader's path or among pip's packages", names)
 	}
-	accepts, err := c.algorithmFilter(lib)
+	filter, err := c.algorithmFilter(lib)
 	if err != nil {
 		return nil, err
 	}
-	b, err := cuBLASLt.Open(lib, accepts)
+	b, err := cuBLASLt.Open(lib, filter)
 	return wholeSteps{b}, err
 }
 

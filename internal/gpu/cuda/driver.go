@@ -154,12 +154,13 @@ func (d *driver) Device(index int) (gpu.Device, gpu.Info, error) {
 	if info.Model = dl.Text(name[:]); err == nil && arch < oldestArch {
 		err = backend.Unavailablef("the %s is %s, and the kernels need sm_%d (Turing) or later", info.Model, info.Arch, oldestArch)
 	}
-	// With either, the driver may ignore the machine code, and with it the kernels that PTX lacks.
-	// The other kernels are in both, so a variable that the driver does not heed costs only speed.
-	if isSet("CUDA_FORCE_JIT") || isSet("CUDA_FORCE_PTX_JIT") {
+	if forcesPTX() { // which lacks Hopper's own kernels
 		info.Arch = fmt.Sprintf("compute_%d", oldestArch)
 	}
 	return c, info, err
 }
+
+// forcesPTX reports whether the driver is told to ignore machine code. If it does not heed that, only speed is lost.
+func forcesPTX() bool { return isSet("CUDA_FORCE_JIT") || isSet("CUDA_FORCE_PTX_JIT") }
 
 func isSet(variable string) bool { return cmp.Or(os.Getenv(variable), "0") != "0" }

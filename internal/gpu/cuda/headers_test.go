@@ -63,7 +63,7 @@ func TestBLASAgainstRealHeaders(t *testing.T) {
 	b.Facts["CUBLAS_COMPUTE_32F_FAST_TF32"] = int(cuBLASLt.ComputeTF32)
 	b.Facts["CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK"] = preferReductions
 	b.Facts["CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE"] = reduceInComputeType
-	b.Functions = append(b.Functions, getConfiguration)
+	b.Functions = append(b.Functions, getConfiguration, setConfiguration, blaslt.CheckAlgorithm)
 	maps.Copy(b.Facts, map[string]int{
 		"sizeof(cublasLtMatmulHeuristicResult_t)": int(unsafe.Sizeof(blaslt.HeuristicResult{})),
 		"CUBLASLT_ALGO_CONFIG_ID":                 configurationID, "CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID": configurationCluster,

@@ -3,6 +3,7 @@
 package cuda
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/gornnt/rnnt/internal/gpu"
@@ -18,6 +19,7 @@ const faultyAlgorithm = 66
 // Names and values from cublasLt.h. A test compares them.
 const (
 	getConfiguration = "cublasLtMatmulAlgoConfigGetAttribute"
+	setConfiguration = "cublasLtMatmulAlgoConfigSetAttribute"
 
 	configurationID, configurationCluster = 0, 8
 	cluster1x1, cluster2x1, cluster1x2    = 2, 3, 5
@@ -31,22 +33,41 @@ func (c *device) algorithmFilter(lib *dl.Library) (blaslt.Filter, error) {
 	if shared, err := c.mayBeUnderMPS(); err != nil || !shared {
 		return nil, err
 	}
-	get := lib.Func(getConfiguration)
-	return func(call *gpu.BLASCall, algorithm *blaslt.HeuristicResult) bool {
-		// read gives -1 on a failure, so that an algorithm of which nothing is known is refused.
-		read := func(attribute, bytes uintptr) int {
-			var value, written uint64
-			if int32(get.Call(uintptr(unsafe.Pointer(algorithm)), attribute, uintptr(unsafe.Pointer(&value)), bytes, uintptr(unsafe.Pointer(&written)))) != 0 {
-				return -1
+	return clusterLimit{lib.Func(getConfiguration), lib.Func(setConfiguration)}.filter, nil
+}
+
+var smallClusters = []int{cluster2x1, cluster1x2, cluster1x1}
+
+type clusterLimit struct{ get, set dl.Func }
+
+// filter puts the sound suggestions first. For a small GEMM there may be none, so the others follow with smaller clusters.
+func (l clusterLimit) filter(call *gpu.BLASCall, suggested []blaslt.HeuristicResult) []blaslt.HeuristicResult {
+	if call.DType.Size() != 2 {
+		return suggested
+	}
+	var sound, altered []blaslt.HeuristicResult
+	for _, algorithm := range suggested {
+		id := l.read(&algorithm, configurationID, 4)
+		if id >= 0 && id != faultyAlgorithm || slices.Contains(smallClusters, l.read(&algorithm, configurationCluster, 2)) {
+			sound = append(sound, algorithm)
+			continue
+		}
+		for _, shape := range smallClusters {
+			if int32(l.set.Call(uintptr(unsafe.Pointer(&algorithm)), configurationCluster, uintptr(unsafe.Pointer(&shape)), 2)) == 0 {
+				altered = append(altered, algorithm)
 			}
-			return int(value)
 		}
-		if id := read(configurationID, 4); call.DType.Size() != 2 || id >= 0 && id != faultyAlgorithm {
-			return true
-		}
-		cluster := read(configurationCluster, 2)
-		return cluster == cluster1x1 || cluster == cluster2x1 || cluster == cluster1x2
-	}, nil
+	}
+	return append(sound, altered...)
+}
+
+// read gives -1 on a failure, so that an algorithm of which nothing is known does not pass for sound.
+func (l clusterLimit) read(algorithm *blaslt.HeuristicResult, attribute, bytes uintptr) int {
+	var value, written uint64
+	if int32(l.get.Call(uintptr(unsafe.Pointer(algorithm)), attribute, uintptr(unsafe.Pointer(&value)), bytes, uintptr(unsafe.Pointer(&written)))) != 0 {
+		return -1
+	}
+	return int(value)
 }
 
 // mayBeUnderMPS does not ask for the share, since the MPS server can set that with no sign in the environment.

@@ -74,9 +74,8 @@ int cuModuleLoadData(uintptr_t *module, const void *image) {
 int cuModuleGetFunction(void **function, uintptr_t module, const char *name) {
   ENTER_CONTEXT();
   if (module != contexts.back()) return kBadHandle;
-  // Hopper's own kernels are not in the PTX, which either variable makes the driver take.
-  const char *forced = getenv("CUDA_FORCE_PTX_JIT") ? getenv("CUDA_FORCE_PTX_JIT") : getenv("CUDA_FORCE_JIT");
-  return forced && atoi(forced) && strstr(name, "fused") ? kNotFound : find_kernel(current(), name, function);
+  // Hopper's own kernels are not in the PTX, if the driver must take that.
+  return forces_ptx() && strstr(name, "fused") ? kNotFound : find_kernel(current(), name, function);
 }
 
 int cuFuncSetAttribute(void *function, int attribute, int value) { ENTER_CONTEXT(); return attribute == 8 ? allow_shared(function, value) : kInvalidValue; }

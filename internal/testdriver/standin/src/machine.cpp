@@ -66,6 +66,11 @@ static thread_local int capture_mode;
 int machine::exchange_capture_mode(int mode) { return std::exchange(capture_mode, mode); }
 bool machine::breaks_capture() { return capture_mode != 2 && setting("OTHER_CAPTURE", 0); }
 
+bool machine::forces_ptx() {
+  const char *value = getenv("CUDA_FORCE_PTX_JIT") ? getenv("CUDA_FORCE_PTX_JIT") : getenv("CUDA_FORCE_JIT");
+  return value && atoi(value);
+}
+
 uintptr_t machine::new_stream() { return 1000 + count("STREAMS", 1); }
 
 int machine::find_kernel(int device, const char *name, void **function) {

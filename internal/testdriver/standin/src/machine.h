@@ -51,6 +51,9 @@ bool breaks_capture();
 
 // A stream whose handle is this number is being captured.
 constexpr uintptr_t kCapturingStream = 0xca;
+// Whether NVIDIA's driver is told to ignore machine code.
+bool forces_ptx();
+
 // A handle that no test gives to a stream of its own.
 uintptr_t new_stream();
 
