@@ -81,12 +81,16 @@ def keep_the_sum(model: Any) -> None:
     """Has the Trainer that is calling the model sum this step, if it averages only because of the patch.
 
     This is for a loss whose reduction turns out to be "sum", long after Trainer has read accepts_loss_kwargs.
+    A model has no other way to reach its Trainer than the call stack.
     """
-    # DataParallel calls its replicas on threads of their own.
-    thread = threading.main_thread() if getattr(model, "_is_replica", False) else threading.current_thread()
+    if not torch.is_grad_enabled():  # the sum is not what is trained on
+        return
+    innermost = sys._getframe()
+    if getattr(model, "_is_replica", False):  # DataParallel calls its replicas on threads of their own
+        innermost = sys._current_frames().get(threading.main_thread().ident or 0, innermost)
     callers = {
         frame.f_code.co_name: frame
-        for frame, _ in traceback.walk_stack(sys._current_frames()[thread.ident or 0])
+        for frame, _ in traceback.walk_stack(innermost)
         if frame.f_globals.get("__name__") == "transformers.trainer"
     }
     if "training_step" not in callers:

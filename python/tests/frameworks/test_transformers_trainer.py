@@ -176,6 +176,23 @@ def test_accumulation_that_is_the_stock_models(model_class, kind, patched_late, 
     assert_same_gradients(got[1], want[1], tolerance=1e-3)
 
 
+def test_a_sum_that_is_only_logged_leaves_the_steps_averaged(tmp_path):
+    class Logging(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            with torch.no_grad():
+                self.log({"summed": model(**inputs, reduction="sum").loss.item()})
+            return super().compute_loss(model, inputs, **kwargs)
+
+    rows = [{key: tensor[i] for key, tensor in tiny.batch().items()} for i in range(3)]
+    options = dict(per_device_train_batch_size=1, gradient_accumulation_steps=3)
+    want, got = (
+        trained(tmp_path, gornnt.patch(without_dropout()), rows, kind=kind, **options)
+        for kind in (transformers.Trainer, Logging)
+    )
+    assert got[0] == pytest.approx(want[0], rel=1e-5)
+    assert_same_gradients(got[1], want[1], tolerance=1e-3)
+
+
 def test_an_empty_transcript_under_trainer(tmp_path):
     batch = tiny.batch()
     batch["labels"][0] = tiny.PAD
