@@ -48,7 +48,7 @@ type Model struct {
 // The models agree in B, T, U+1, V, the lengths, the labels, Blank, HAT, Durations and BigBlankDurations. Each has
 // its own hidden size, type, activation, dropout and Seed, and its own lattice and SkipThreshold for its occupancy.
 // Reduction, SkipValidation, Threads, Stream and the [Report] are the student's. The report's Computed counts the
-// cells that were compared, and its ErrorBound is the weight of the others. Clamp, FastEmit, Omega and ZeroInfinity are ignored.
+// cells that were compared, and its ErrorBound limits the weight of the others. Clamp, FastEmit, Omega and ZeroInfinity are ignored.
 //
 // A token that both models mask with -Inf adds nothing, and one that only the student masks costs +Inf. If the teacher
 // has no path, every occupancy is 0. NaN or +Inf in a row that is compared gives a NaN cost and gradient.

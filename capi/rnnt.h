@@ -197,7 +197,7 @@ rnnt_status rnnt_divergence_workspace_size(const rnnt_problem *student, const rn
  *
  * Both problems have a joiner, and no ranges. They agree in device, B, T, U+1, V, blank, durations, big blanks, hat, lengths and labels.
  * Each has its own H, type, activation, dropout and seed, and its own lattice and skip_threshold for its occupancy. The stream, threads,
- * reduction, skip_validation and report are the student's. The report's error bound is the weight of the cells that were left out.
+ * reduction, skip_validation and report are the student's. The report's error bound limits the weight of the cells that were left out.
  *
  * One pass over the logits writes the costs and any gradients, so there is no backward function. costs is (B), or one element if they
  * are reduced; RNNT_F64 if either joiner is, and otherwise RNNT_F32. upstream is like costs, or NULL for ones. Either set of gradients

@@ -16,7 +16,7 @@ type Divergence struct {
 	Uniform, Symmetric bool
 
 	Costs, Upstream Mem // of CostType. Upstream may be absent
-	// Report's Computed counts the cells that were compared, and its ErrorBound is the weight of the others.
+	// Report's Computed counts the cells that were compared, and its ErrorBound limits the weight of the others.
 	Report  Report
 	Scratch Mem
 }
@@ -34,6 +34,10 @@ type Side struct {
 }
 
 // An Occupancy is the results of Posteriors, in the side's wide type. A cell's occupancy is the sum of its two posteriors.
+//
+// In a stored lattice they count every path, with upper bounds for the scores that were not computed, so they do not understate
+// what is left out. In sections they count only the paths through computed cells. ErrorBound, which is otherwise absent, then
+// limits the probability of the other paths, and each of those may visit [Divergence.PathCells] cells that are left out.
 type Occupancy struct{ Blank, Label, ErrorBound Mem }
 
 // Sides lists the student, and then the teacher.
@@ -49,6 +53,9 @@ func (d *Divergence) Directions() int {
 	}
 	return 1
 }
+
+// PathCells is the most cells that one path visits.
+func (d *Divergence) PathCells() int { return d.Student.Frames + d.Student.Columns - 1 }
 
 // Budget is the bytes that both sides' tiles may take together, or 0 for the backend's choice.
 func (d *Divergence) Budget() int {
@@ -75,7 +82,7 @@ func RunDivergence(ctx context.Context, b Backend, d Divergence) error {
 	d.Scratch = d.Scratch.Add(d.placeOccupancies())
 	for _, s := range d.weighingSides() {
 		p, j := s.Problem, *s.Joiner
-		p.Joiner, j.Report = &j, Report{ErrorBound: s.Occupancy.ErrorBound}
+		p.Joiner, j.CountsBounds, j.Report = &j, true, Report{ErrorBound: s.Occupancy.ErrorBound}
 		p.State, p.Scratch = d.Scratch, d.Scratch.Add(alignedState(&p))
 		p.Validate = false // Compare reports the faults, since it can also say where the sides differ
 		if err := b.Posteriors(ctx, &p, s.Occupancy.Blank, s.Occupancy.Label); err != nil {
@@ -107,7 +114,10 @@ func (d *Divergence) placeOccupancies() (bytes int) {
 			bytes += alignTo8(count * s.DType.Wide().Size())
 			return m
 		}
-		s.Occupancy = Occupancy{Blank: take(s.Cells()), Label: take(s.Cells()), ErrorBound: take(s.Batch)}
+		s.Occupancy = Occupancy{Blank: take(s.Cells()), Label: take(s.Cells())}
+		if s.Sectioned() {
+			s.Occupancy.ErrorBound = take(s.Batch)
+		}
 	}
 	return bytes
 }

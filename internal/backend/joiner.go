@@ -43,6 +43,8 @@ type Joiner struct {
 	RefineAbove float64
 	// SkipBelow is the occupancy under which Backward may leave a cell out; 0 keeps all.
 	SkipBelow float64
+	// CountsBounds has the Posteriors of a stored lattice count the paths through cells that have only bounds, as Backward does.
+	CountsBounds bool
 	// Budget is the bytes that tiles may take, or 0 for the backend's choice.
 	// A backend takes more only if its smallest tile does not fit.
 	Budget int

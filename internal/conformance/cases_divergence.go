@@ -189,8 +189,10 @@ func divergenceOptionCases() []Case {
 			return smallPairs(regular, func(c *pair) { c.teacher.withWidth(9).indexType = rnnt.I64 })
 		}),
 		diverges("sections", func() (pairs []*pair) {
-			for _, o := range manners[:3] {
-				c := distillation(rnnt.F32, tdt, o)
+			for _, c := range []*pair{
+				distillation(rnnt.F32, tdt, manners[0]), distillation(rnnt.F32, tdt, manners[1]), distillation(rnnt.F32, tdt, manners[2]),
+				distillation(rnnt.F64, regular, manners[0]), // many paths leave the computed cells through others that are left out
+			} {
 				c.student.joiner.bias[c.student.blank()]++ // or the two would tie alike, and their gradient be mostly rounding
 				c.student.sectionSize, c.student.band, c.teacher.sectionSize, c.teacher.band = 16, 64, 8, 64
 				pairs = append(pairs, c)

@@ -227,8 +227,7 @@ func (c *pair) checkReport(r report) error {
 			problem = "a sharp teacher must leave most cells out"
 		case !(0 <= bound && bound <= 3*left*threshold+2*cells*c.teacher.refineThreshold()*min(left, 1)):
 			problem = "the cells that are left must each be below the threshold"
-		// The least occupancies are a little low, since they lack the paths through cells that were never computed.
-		case c.teacher.dtype == costType(c.teacher.dtype) && sum(weights[:int(left)*len(c.references())]) > 1.1*bound+1e-37:
+		case c.teacher.dtype == costType(c.teacher.dtype) && sum(weights[:int(left)*len(c.references())]) > 1.01*bound+1e-37:
 			problem = fmt.Sprint("even the least likely cells weigh ", sum(weights[:int(left)*len(c.references())]))
 		}
 		if problem != "" {

@@ -182,7 +182,7 @@ func (c *comparison) chooseCells(l *lattice) {
 	}
 	for _, s := range c.Sides() {
 		if bounds := s.Occupancy.ErrorBound; !bounds.Absent() && l.status != faulty {
-			sums.leftOut += load(bounds, s.DType.Wide(), l.index) / float64(c.Directions())
+			sums.leftOut += load(bounds, s.DType.Wide(), l.index) * float64(c.PathCells()) / float64(c.Directions())
 		}
 	}
 	if l.status == faulty {

@@ -141,6 +141,9 @@ func (c *comparison) run() {
 		report: report{c.Report.Cells.Device, c.Report.Computed.Device, c.Report.ErrorBound.Device},
 		costs:  c.Costs.Device, gradScale: c.scratch.gradScale,
 	}
+	for i := range args.weighings { // here a share multiplies only the error bounds
+		args.weighings[i].share *= float64(c.PathCells())
+	}
 	sumDivergenceKernel.launch(c.queue, grid{blocks: c.p.Batch}, args)
 	finishDivergenceKernel.launch(c.queue, grid{blocks: 1}, args)
 	c.eachLearner(func(_ int, s *backend.Side) {

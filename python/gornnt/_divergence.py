@@ -82,8 +82,8 @@ def joint_kl_loss(
             its square.
         reduction: "none", "sum", "mean" (over B) or "mean_cell" (the summed costs over the summed weights).
             With "none", backward computes the logits a second time.
-        return_report: Return the loss and a :class:`Report`, whose ``error_bound`` is the summed weight of
-            the cells that were left out.
+        return_report: Return the loss and a :class:`Report`, whose ``error_bound`` limits the summed weight
+            of the cells that were left out.
 
     Returns:
         The cost, or (B) costs, in float32, or in float64 if either joiner is.

@@ -15,7 +15,7 @@ class Report(NamedTuple):
     computed: Tensor
     """Those whose whole row of logits was computed."""
     error_bound: Tensor
-    """The proven bound on how far leaving out the others has lowered the cost."""
+    """The proven bound on how far leaving out the others has lowered the cost, or a divergence's weights."""
 
 
 class _Path(NamedTuple):
