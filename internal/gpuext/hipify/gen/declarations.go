@@ -1,12 +1,13 @@
 package main
 
 import (
-	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
@@ -20,46 +21,34 @@ type declaration struct {
 type declarations map[string]declaration
 
 // files lists the files that match the patterns, and those under the folders that do.
-func files(patterns ...string) ([]string, error) {
-	var paths []string
+func (s *sources) files(patterns ...string) (paths []string) {
 	for _, pattern := range patterns {
-		matches, _ := filepath.Glob(pattern)
-		if len(matches) == 0 {
-			return nil, fmt.Errorf("nothing matches %s; run scripts/setup: %w", pattern, fs.ErrNotExist)
-		}
-		for _, match := range matches {
-			err := filepath.WalkDir(match, func(path string, entry fs.DirEntry, err error) error {
-				if err == nil && !entry.IsDir() {
-					paths = append(paths, path)
-				}
-				return err
-			})
-			if err != nil {
-				return nil, err
-			}
-		}
+		matches, _ := doublestar.FilepathGlob(pattern+"{,/**}", doublestar.WithFilesOnly())
+		s.require(len(matches) > 0, "nothing matches %s; run scripts/setup: %w", pattern, fs.ErrNotExist)
+		paths = append(paths, matches...)
 	}
-	return paths, nil
+	return paths
+}
+
+func (s *sources) text(path string) string {
+	data, err := os.ReadFile(path)
+	s.require(err == nil, "%w", err)
+	return string(data)
 }
 
 // read collects the names that headers and Cython bindings declare outside any class or function.
-func read(patterns ...string) (declarations, error) {
-	paths, err := files(patterns...)
+func (s *sources) read(patterns ...string) declarations {
 	found := declarations{}
-	for _, path := range paths {
-		data, err := os.ReadFile(path)
-		if err != nil {
-			return nil, err
-		}
-		src := string(data)
-		if strings.HasSuffix(path, ".pxd") {
-			src = cythonToC(src)
+	for _, path := range s.files(patterns...) {
+		src := s.text(path)
+		if strings.HasSuffix(path, ".pxd") { // each line is a statement
+			src = strings.ReplaceAll(cythonComment.ReplaceAllString(src, ""), "\n", ";\n")
 		}
 		// These intrinsics are declared only on request, and then fail to link.
 		src = roundedOperations.ReplaceAllString(src, "")
 		found.scan(randomState.ReplaceAllString(src, "struct $1; struct ${1}_t;"))
 	}
-	return found, err
+	return found
 }
 
 var (
@@ -67,10 +56,6 @@ var (
 	randomState       = regexp.MustCompile(`(?m)^DEFINE_HIPRAND_STATE\(\s*(\w+),[^)]*\)`)
 	cythonComment     = regexp.MustCompile(`(?m)#.*$`)
 )
-
-func cythonToC(src string) string {
-	return strings.ReplaceAll(cythonComment.ReplaceAllString(src, ""), "\n", ";\n")
-}
 
 func (d declarations) scan(src string) {
 	tokens, _ := cpp.Lex(src)
@@ -127,18 +112,8 @@ var (
 
 // opensScope reports whether the braces after head hold names that are visible outside a class.
 func opensScope(head []string) bool {
-	if n := len(head); n >= 2 && head[n-2] == "extern" {
-		return true
-	}
-	for _, text := range head {
-		if text == "(" {
-			return false
-		}
-		if text == "namespace" || text == "enum" {
-			return true
-		}
-	}
-	return false
+	first := slices.IndexFunc(head, func(text string) bool { return text == "(" || text == "namespace" || text == "enum" })
+	return first >= 0 && head[first] != "(" || len(head) >= 2 && head[len(head)-2] == "extern"
 }
 
 // closer returns the index of the bracket that closes the one at i.
@@ -181,22 +156,15 @@ func arities(parameters []string) uint64 {
 	return set | 1<<count
 }
 
-// mentioned collects every identifier in the code of the headers.
-func mentioned(patterns ...string) (map[string]bool, error) {
-	paths, err := files(patterns...)
+// mentioned collects every token in the code of the headers.
+func (s *sources) mentioned(patterns ...string) map[string]bool {
 	found := map[string]bool{}
-	for _, path := range paths {
-		data, err := os.ReadFile(path)
-		if err != nil {
-			return nil, err
-		}
-		src := string(data)
+	for _, path := range s.files(patterns...) {
+		src := s.text(path)
 		tokens, _ := cpp.Lex(src)
 		for _, t := range tokens {
-			if t.Kind == cpp.Ident {
-				found[t.Text(src)] = true
-			}
+			found[t.Text(src)] = true
 		}
 	}
-	return found, err
+	return found
 }

@@ -9,7 +9,11 @@ import (
 var cudaName = regexp.MustCompile(`^(cuda[A-Z]|cu[A-Z]|CU[a-z]|CU_|CUDA_|CUDART_|make_cu(da)?[A-Z]|curand4?$|(syevj|gesvdj)Info_t$|_*nv_(bfloat|fp[468]|cvt_|half|saturation)|__NV_(E\d|SAT|NOSAT)|` +
 	`(cublas|curand|cufft|cusparse|cusolver|cudnn|nvrtc|nccl|nvtx)[A-Z_]|(CUBLAS|CUBLASLT|CURAND|CUFFT|CUSPARSE|CUSOLVER|CUDNN|NVRTC|NCCL)_)`)
 
-var driverFunction = regexp.MustCompile(`^cu[A-Z]`)
+var (
+	driverFunction = regexp.MustCompile(`^cu[A-Z]`)
+	roundingMode   = regexp.MustCompile(`_r[duz]$`)
+	cubClass       = regexp.MustCompile(`^(Device|Block|Warp|Thread).`) // CUB's algorithms, such as DeviceScan and WarpReduce
+)
 
 // intrinsic matches the device functions that keep their names, if HIP has them.
 var intrinsic = regexp.MustCompile(`^(__[a-z][a-zA-Z0-9_]*[a-z0-9]|atomic[A-Za-z]+_(block|system))$`)
@@ -22,6 +26,18 @@ type rule struct {
 
 func newRule(pattern string, candidates ...string) rule {
 	return rule{regexp.MustCompile("^" + pattern + "$"), candidates}
+}
+
+// propose returns the candidates of the rules that match a name, in order.
+func propose(rules []rule, name string) (candidates []string) {
+	for _, r := range rules {
+		for _, template := range r.candidates {
+			if groups := r.pattern.FindStringSubmatchIndex(name); groups != nil {
+				candidates = append(candidates, string(r.pattern.ExpandString(nil, template, name, groups)))
+			}
+		}
+	}
+	return candidates
 }
 
 // A candidate that starts with ~ matches whatever its case and underscores: the driver API's
@@ -101,21 +117,14 @@ func (m matcher) match(name string, cuda declaration) string {
 	if version.MatchString(name) {
 		return none
 	}
-	for _, r := range rules {
-		groups := r.pattern.FindStringSubmatchIndex(name)
-		if groups == nil {
-			continue
+	for _, proposal := range propose(rules, name) {
+		candidates := []string{proposal}
+		if loose, ok := strings.CutPrefix(proposal, "~"); ok {
+			candidates = m.folded[fold(loose)]
 		}
-		for _, template := range r.candidates {
-			candidate := string(r.pattern.ExpandString(nil, template, name, groups))
-			candidates := []string{candidate}
-			if loose, ok := strings.CutPrefix(candidate, "~"); ok {
-				candidates = m.folded[fold(loose)]
-			}
-			for _, candidate := range candidates {
-				if hip, ok := m.hip[candidate]; ok && fits(cuda, hip) {
-					return candidate
-				}
+		for _, candidate := range candidates {
+			if hip, ok := m.hip[candidate]; ok && fits(cuda, hip) {
+				return candidate
 			}
 		}
 	}

@@ -1,24 +1,17 @@
 package main
 
-import (
-	"errors"
-	"fmt"
-	"strings"
-)
+import "strings"
 
 const masquerade = "MasqueradingAsCUDA"
 
 // torchV1 lists what is renamed up to PyTorch 2.10, by comparing its CUDA headers with those of its ROCm build.
 // There c10::cuda is c10::hip, and extensions use wrappers "masquerading as CUDA" where they exist.
 // An entry cuda::NAME marks a member of c10::cuda, which at::cuda also reaches.
-func (s sources) torchV1(exceptions map[string]string) (map[string]string, error) {
-	cuda, err1 := read(under(s.torch, "c10/cuda")...)
-	hip, err2 := read(s.torchROCm+"/c10/hip", s.torch+"/ATen/hip/impl")
-	mentions, err3 := mentioned(s.torchROCm+"/c10/hip", s.torch+"/ATen/hip/impl")
-	headers, err4 := listing(s.torch, "ATen/hip", "ATen/miopen")
-	if err := errors.Join(err1, err2, err3, err4); err != nil {
-		return nil, err
-	}
+func (s *sources) torchV1(exceptions map[string]string) map[string]string {
+	cuda := s.read(under(s.torch, "c10/cuda")...)
+	hip := s.read(s.torchROCm+"/c10/hip", s.torch+"/ATen/hip/impl")
+	mentions := s.mentioned(s.torchROCm+"/c10/hip", s.torch+"/ATen/hip/impl")
+	headers := s.listing(s.torch, "ATen/hip", "ATen/miopen")
 	table := map[string]string{}
 	for name, d := range cuda {
 		renamed := strings.NewReplacer("CUDA", "HIP", "cuda", "hip").Replace(name)
@@ -38,11 +31,9 @@ func (s sources) torchV1(exceptions map[string]string) (map[string]string, error
 	}
 	for name, target := range exceptions {
 		for part := range strings.SplitSeq(target, "::") {
-			if !mentions[part] && !headers[part] {
-				return nil, fmt.Errorf("exceptions.txt: PyTorch 2.10 for ROCm has no %s", part)
-			}
+			s.require(mentions[part] || headers[part], "exceptions.txt: PyTorch 2.10 for ROCm has no %s", part)
 		}
 		table[name] = target
 	}
-	return table, nil
+	return table
 }
