@@ -61,12 +61,14 @@ func (p *Plan) refuseOriginals(log io.Writer) error {
 	return errLateHeaders
 }
 
-// isProjectHeader reports whether a compiler found a header through the folder of the source, or one of the project's include folders.
-// Commands spell the folders inside the project by relative paths, which tells them from a toolchain that is installed there.
+// isProjectHeader reports whether a header that a compiler has named is the project's: the path is relative, however the compiler
+// came by it, or leads into the source's folder or an include folder. A toolchain may be installed in the project's own folder,
+// and commands spell that one by relative paths, so an absolute path into it shows nothing.
 func (p *Plan) isProjectHeader(name, source string) bool {
 	path := filepath.Clean(p.abs(name))
-	return !within(path, p.BuildDir) && !within(path, p.abs(p.work)) && filepath.IsAbs(name) != within(path, p.dir) &&
-		slices.ContainsFunc(append([]string{filepath.Dir(source)}, p.includeDirs...), func(dir string) bool { return within(path, dir) })
+	holdsIt := func(dir string) bool { return within(path, dir) && (!within(p.dir, dir) || !within(path, p.dir)) }
+	return !within(path, p.BuildDir) && !within(path, p.abs(p.work)) &&
+		(!filepath.IsAbs(name) || holdsIt(filepath.Dir(source)) || slices.ContainsFunc(p.includeDirs, holdsIt))
 }
 
 func realPath(path string) string {

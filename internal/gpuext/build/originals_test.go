@@ -2,6 +2,7 @@ package build
 
 import (
 	"errors"
+	"strings"
 	"testing"
 )
 
@@ -41,6 +42,18 @@ func TestReadingAnOriginalFailsTheBuild(t *testing.T) {
 			t.Fatalf("%v\n%s", err, p.log)
 		} else {
 			contains(t, err.Error(), "a.cpp includes lanes.h by a path that does not lead to its translation")
+		}
+	}
+}
+
+func TestHeaderThatOnlyTheCompilerCanFindFailsTheBuild(t *testing.T) {
+	p := newProject(t, "p", "inc/lanes.h", "#define LANES warpSize\n", "src/lanes.h", "#define LANES warpSize\n", "quoted.cpp", `#include "lanes.h"`).with(ROCm)
+	p.write("src/absolute.cpp", `#include "`+p.path("src/lanes.h")+`"`)
+	for _, source := range []string{"quoted.cpp", "src/absolute.cpp"} {
+		spec := library(source)
+		spec.Backend, spec.HostFlags = ROCm, []string{"-iquote", "inc"}
+		if err := p.try(spec); !errors.Is(err, ErrFailed) || !strings.Contains(err.Error(), "lanes.h by a path that does not lead to its translation") {
+			t.Errorf("%s: %v\n%s", source, err, p.log)
 		}
 	}
 }
