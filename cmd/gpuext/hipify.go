@@ -126,9 +126,9 @@ func (f *hipifyFlags) completeOptions() (err error) {
 	f.options.KeepNames = f.options.KeepNames || f.output == ""
 	switch f.torch {
 	case "v1":
-		f.options.Torch = hipify.TorchV1
+		f.options.Torch = func() hipify.Convention { return hipify.TorchV1 }
 	case "":
-		f.options.FindTorch = func() hipify.Convention { return hipify.ConventionOf(installedTorchVersion()) }
+		f.options.Torch = func() hipify.Convention { return hipify.ConventionOf(installedTorchVersion()) }
 	}
 	f.options.Map = map[string]string{}
 	for _, path := range f.maps {
@@ -195,7 +195,7 @@ func (f *hipifyFlags) run(cmd *cobra.Command, paths []string) error {
 
 	stdout, stderr := bufio.NewWriter(cmd.OutOrStdout()), bufio.NewWriter(cmd.ErrOrStderr())
 	defer stderr.Flush()
-	findings, summary := plan.Findings(), ""
+	findings, summary := plan.Findings, ""
 	switch files, written := counted(len(plan.Files), "file"), 0; {
 	case printsText:
 		_, err = stdout.Write(plan.Files[0].Text)
@@ -220,7 +220,10 @@ func (f *hipifyFlags) run(cmd *cobra.Command, paths []string) error {
 		report = stdout
 	}
 	if report != stderr || f.format == "text" { // or they would spoil the JSON
-		for _, function := range plan.Native() {
+		for _, assumption := range plan.Assumptions {
+			fmt.Fprintln(stderr, "note:", assumption)
+		}
+		for _, function := range plan.Native {
 			fmt.Fprintln(stderr, function)
 		}
 	}
@@ -254,8 +257,7 @@ func (f *hipifyFlags) translate(stdin io.Reader, paths []string, printsText bool
 	if err != nil {
 		return nil, err
 	}
-	file, err := hipify.File(name, data, f.options)
-	return &hipify.Plan{Files: []hipify.Output{file}}, err
+	return hipify.File(name, data, f.options)
 }
 
 func counted(n int, noun string) string {

@@ -21,10 +21,10 @@ func testdata(t *testing.T, name string) string {
 func TestOrdinaryCUDAWithBareClang(t *testing.T) {
 	p := newProject(t, "p", "k.cu", testdata(t, "ordinary.cu"), "double.cu", "__global__ void k(double* x) { *x = exp(*x); }\n#include <cuda_fp16.h>")
 	spec := Spec{Output: "image", DeviceOnly: true, Inputs: Inputs{
-		Sources: []string{"k.cu"}, Arch: []string{"gfx942,gfx1201"}, Compiler: et.Program(t, "clang++-22"),
+		Sources: []string{"k.cu"}, Arch: []string{"gfx942,gfx1201,gfx1250"}, Compiler: et.Program(t, "clang++-22"),
 	}}
 	p.build(spec, "k.cu")
-	contains(t, p.read("image"), "amdhsa--gfx942", "amdhsa--gfx1201", "ordinary.kd")
+	contains(t, p.read("image"), "amdhsa--gfx942", "amdhsa--gfx1201", "amdhsa--gfx1250", "ordinary.kd")
 	p.build(spec)
 
 	spec.Sources = []string{"double.cu"}

@@ -166,7 +166,7 @@ func (c *checker) translateTree(opt CheckOptions) error {
 		return err
 	}
 	options.Include, options.Exclude = opt.Include, opt.Exclude
-	options.FindTorch = func() hipify.Convention {
+	options.Torch = func() hipify.Convention {
 		if torch, err := c.host.Torch(); err == nil {
 			return hipify.ConventionOf(torch.Version)
 		}
@@ -326,10 +326,10 @@ func (c *checker) run(ctx context.Context, opt Options) (*Report, error) {
 	for _, notice := range c.Notices {
 		fmt.Fprintln(opt.Log, "note:", notice)
 	}
-	for _, function := range c.tree.Native() {
+	for _, function := range c.tree.Native {
 		fmt.Fprintln(opt.Log, function)
 	}
-	report := &Report{Findings: c.tree.Findings(), Sources: len(c.units), Archs: c.archs}
+	report := &Report{Findings: slices.Clone(c.tree.Findings), Sources: len(c.units), Archs: c.archs}
 	var mutex sync.Mutex
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(opt.Jobs)

@@ -42,7 +42,7 @@ func (p *planner) optionsForCMake(options *hipify.Options) {
 	options.Root = string(filepath.Separator)
 	for _, dir := range p.spec.IncludeDirs {
 		if version := torchOf(p.spec.abs(dir)); version != "" {
-			options.Torch = hipify.ConventionOf(version)
+			options.Torch = func() hipify.Convention { return hipify.ConventionOf(version) }
 		}
 	}
 }

@@ -106,5 +106,5 @@ func (c *checker) finding(d diagnostic, source string) hipify.Finding {
 }
 
 func (c *checker) hasFindingAt(at hipify.Finding) bool {
-	return slices.ContainsFunc(c.tree.Findings(), func(f hipify.Finding) bool { return f.File == at.File && f.Line == at.Line })
+	return slices.ContainsFunc(c.tree.Findings, func(f hipify.Finding) bool { return f.File == at.File && f.Line == at.Line })
 }

@@ -46,9 +46,9 @@ func (p *planner) translate() error {
 
 // translationOptions also returns the headers that flags force into every source.
 func (p *planner) translationOptions() (options hipify.Options, forced []string, err error) {
-	options = hipify.Options{Follow: true, KeepNames: true, ForBuild: true, UsesTorch: p.spec.Torch, NativeWarps: p.spec.NativeWarps, Archs: p.archs}
+	options = hipify.Options{Follow: true, KeepNames: true, ForBuild: true, UsesTorch: p.spec.Torch, NativeWarps: p.spec.NativeWarps, Archs: p.archs, Allow: p.spec.Allow}
 	if p.torch != nil {
-		options.Torch = hipify.ConventionOf(p.torch.Version)
+		options.Torch = func() hipify.Convention { return hipify.ConventionOf(p.torch.Version) }
 	}
 	if options.CUDAArch, err = hipify.ParseCUDAArch(cmp.Or(p.spec.CUDAArch, p.host.Getenv(cudaArchVariable))); err != nil {
 		return options, nil, fmt.Errorf("--cuda-arch: %w", err)
@@ -92,9 +92,12 @@ func (p *planner) mirror(tree *hipify.Plan, includeDirs []string) {
 	p.mirrored, p.originals = map[string]string{}, map[string]bool{}
 	p.includeDirs = includeDirs
 	for _, dir := range includeDirs {
-		if path, ok := tree.Path(mirror, dir); ok {
-			p.mirrored[dir] = path
+		if within(dir, tree.Root) && slices.ContainsFunc(tree.Files, func(file hipify.Output) bool { return within(file.Source, dir) }) {
+			p.mirrored[dir] = filepath.Join(mirror, dir[len(tree.Root):])
 		}
+	}
+	for _, assumption := range tree.Assumptions {
+		p.notice("%s", assumption)
 	}
 	for _, file := range tree.Files {
 		path, name := filepath.Join(mirror, file.Name), p.relative(file.Source)

@@ -3,7 +3,6 @@ package hipify
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -14,8 +13,10 @@ import (
 
 const (
 	// archMacro stands for __CUDA_ARCH__. PyTorch's headers and ROCm's own would take that name itself to mean NVIDIA.
-	archMacro     = "GPUEXT_CUDA_ARCH"
-	versionAdvice = "add a case for ROCm, such as defined(USE_ROCM) or a test of HIP_VERSION"
+	archMacro      = "GPUEXT_CUDA_ARCH"
+	toolkitMacro   = "GPUEXT_CUDA_VERSION" // likewise for CUDA_VERSION, where a toolkit is assumed
+	toolkitVersion = 12090
+	versionAdvice  = "add a case for ROCm, such as defined(USE_ROCM) or a test of HIP_VERSION"
 )
 
 var versionMacro = regexp.MustCompile(`^(_*(CUDA|CUDART|CUDA_API|CUDACC|CUBLAS|CURAND|CUFFT|CUSPARSE|CUSOLVER|CUDNN|CUB|CCCL)_(VERSION|VER_[A-Z]+|VER|MAJOR|MINOR)_*|__NVCC__)$`)
@@ -26,22 +27,31 @@ func isVersionMacro(name string) bool {
 
 func isArchMacro(name string) bool { return strings.HasPrefix(name, "__CUDA_ARCH_") }
 
-// comparesArch reports whether the directive at i uses the architecture's value, and not only whether it is defined.
-func (s *source) comparesArch(i int) bool {
+// usesMacro reports how the directive at i uses the macros of a kind: to test whether one is defined, and for its value.
+func (s *source) usesMacro(i int, ofKind func(string) bool) (tests, compares bool) {
 	for j := i + 2; s.kind(j-1) != cpp.End; j++ {
-		if name := s.at(j); isArchMacro(name) {
-			tested := j == i+2 && strings.HasSuffix(s.at(i+1), "def") || s.at(j-1) == "defined" || s.at(j-2) == "defined"
-			if !tested || name != "__CUDA_ARCH__" {
-				return true
-			}
+		if ofKind(s.at(j)) {
+			isTest := j == i+2 && strings.HasSuffix(s.at(i+1), "def") || s.at(j-1) == "defined" || s.at(j-2) == "defined"
+			// To test for a feature, such as __CUDA_ARCH_FEAT_SM90_ALL, is to compare cards.
+			tests, compares = tests || isTest, compares || !isTest || isArchMacro(s.at(j)) && s.at(j) != "__CUDA_ARCH__"
 		}
 	}
-	return false
+	return tests, compares
+}
+
+func (s *source) comparesArch(i int) bool {
+	_, compares := s.usesMacro(i, isArchMacro)
+	return compares
 }
 
 // isNVIDIAMacro reports whether a name is one of these macros, and neither the project nor its build gives it a meaning on ROCm.
 func (p *project) isNVIDIAMacro(s *source, name string) bool {
-	return (isArchMacro(name) || isVersionMacro(name)) && !p.settles(s, name) && !p.switches.given[name]
+	return (isArchMacro(name) || isVersionMacro(name)) && !p.settles(s, name) && !p.given[name]
+}
+
+// assumesVersion reports whether a name is one that becomes toolkitMacro.
+func (p *project) assumesVersion(s *source, name string) bool {
+	return p.opt.assumed&hasToolkit != 0 && (name == "CUDA_VERSION" || name == "CUDART_VERSION") && p.isNVIDIAMacro(s, name)
 }
 
 func (s *source) learnNVIDIAMacro(name string, forItsValue bool) {
@@ -72,7 +82,7 @@ func recentToolkit(name string) value {
 	case strings.Contains(name, "MAJOR"):
 		return exactly(12)
 	case name == "CUDA_VERSION" || name == "CUDART_VERSION":
-		return exactly(12090)
+		return exactly(toolkitVersion)
 	}
 	return exactly(1 << 30)
 }
@@ -80,12 +90,13 @@ func recentToolkit(name string) value {
 // guard handles the conditional directive at token i, which was written without ROCm in mind.
 func (r *rewriter) guard(i int) {
 	compared := r.comparesArch(i)
+	// "#if defined(CUDA_VERSION) && CUDA_VERSION >= 11000" says itself what other compilers are to do.
+	tests, compares := r.usesMacro(i, isVersionMacro)
 	for j := i + 2; r.kind(j-1) != cpp.End; j++ {
 		switch name := r.at(j); {
-		case !r.project.isNVIDIAMacro(r.source, name):
-		case isVersionMacro(name) && !compared && !r.needsNVIDIAVersion(i):
+		case !r.project.isNVIDIAMacro(r.source, name) || r.project.assumesVersion(r.source, name):
+		case isVersionMacro(name) && !compared && (!tests || !compares):
 			r.report(j, ruleVersionGuard, name+" is not defined on ROCm, so this condition sees 0", versionAdvice)
-			return
 		case name != "__CUDA_ARCH__" || compared:
 		case r.project.keepsHostPath(r.source, i):
 			r.report(j, ruleArchGuard, "__CUDA_ARCH__ is not defined on ROCm, so device code takes the host's path here",
@@ -102,7 +113,6 @@ func (r *rewriter) guard(i int) {
 // onlyQualifies reports whether the rest of the chain, after the directive at token i, does nothing but make functions __device__,
 // itself or by macros. Clang, unlike nvcc, reads kernels in the host's pass too, so that pass needs the same qualifiers.
 func (s *source) onlyQualifies(i int) bool {
-	const reach = 100
 	found := false
 	for j := s.directiveEnd(i); j < min(i+reach, len(s.tokens)); j++ {
 		switch {
@@ -125,13 +135,13 @@ func (s *source) onlyQualifies(i int) bool {
 // keepsHostPath reports whether the "#ifdef __CUDA_ARCH__" at token i has code for all cards that ROCm could not compile,
 // or tests the device pass again. The host's path is then the likelier one to work.
 func (p *project) keepsHostPath(s *source, i int) bool {
-	if !strings.Contains(s.spell(i, min(i+32, s.directiveEnd(i))), "__CUDA_ARCH__") {
+	if !s.mentions(i, s.directiveEnd(i), "__CUDA_ARCH__") {
 		return false
 	}
 	ofSomeCards := 0 // the depth of an inner test of the architecture
 	for depth, j := 1, s.directiveEnd(i); j < min(i+longestArm, len(s.tokens)) && depth > 0; j++ {
 		switch role, conditional := s.directiveRole(j); {
-		case s.kind(j) == cpp.Directive && conditional:
+		case conditional:
 			if depth += role; ofSomeCards == 0 && depth > 1 && s.comparesArch(j) {
 				ofSomeCards = depth
 			} else if depth < ofSomeCards {
@@ -148,31 +158,10 @@ func (p *project) keepsHostPath(s *source, i int) bool {
 func (p *project) needsNVIDIA(s *source, i int) bool {
 	if s.kind(i) == cpp.Header {
 		name := s.headerName(i)
-		return s.at(i-1) != "(" && p.userHeaders[name] == "" && s.hipHeader(i) == none &&
-			!slices.ContainsFunc(s.includes, func(inc include) bool { return inc.token == i })
+		return s.at(i-1) != "(" && p.userHeaders[name] == "" && s.hipHeader(i) == none && s.roles[i]&ownHeader == 0
 	}
 	name := s.at(i)
-	return s.roles[i] != 0 && (isAsm(name) && s.isPTX(i) || builtin().names.entries[name] == none && !isVersionMacro(name) && !p.settles(s, name))
-}
-
-// needsNVIDIAVersion reports whether the directive at i is like "#if defined(CUDA_VERSION) && CUDA_VERSION >= 11000":
-// it says itself that its arm is not for other compilers.
-func (s *source) needsNVIDIAVersion(i int) bool {
-	tested, compared := false, false
-	for j := i + 2; s.kind(j) != cpp.End; j++ {
-		if name := s.at(j); isVersionMacro(name) && s.symbols[name] == (symbol{}) {
-			isTest := s.at(j-1) == "defined" || s.at(j-2) == "defined"
-			tested, compared = tested || isTest, compared || !isTest
-		}
-	}
-	return tested && compared && s.evaluateWith(i, func(name string) (value, bool) { return exactly(0), isVersionMacro(name) }) == no
-}
-
-// needsNVIDIAFeature reports whether the directive at i is like "#ifdef __CUDA_ARCH_FEAT_SM90_ALL", which no card of cards.go has.
-func (s *source) needsNVIDIAFeature(i int) bool {
-	return s.comparesArch(i) && s.evaluateWith(i, func(name string) (value, bool) {
-		return exactly(0), hasAnyPrefix(name, "__CUDA_ARCH_F", "__CUDA_ARCH_SPECIFIC")
-	}) == no
+	return s.roles[i]&notable != 0 && (isAsm(name) && s.isPTX(i) || builtin().names.entries[name] == none && !isVersionMacro(name) && !p.settles(s, name))
 }
 
 // archPrelude defines archMacro for the device's pass. The first definition wins, so a source's holds for its headers.

@@ -39,8 +39,9 @@ func (set cardSet) has(c int) bool { return set>>c&1 != 0 }
 
 // A definition is what a macro or constant that depends on the card is on each.
 type definition struct {
-	cards   cardSet
+	cards   cardSet // those on which it has been defined or undefined
 	isMacro bool
+	call    [len(allCards)]func(arguments []value) value // of a macro with parameters
 	values  [len(allCards)]value
 	bodies  [len(allCards)]*contents // of a macro that holds statements
 }
@@ -69,7 +70,7 @@ type cardWalk struct {
 func (p *project) chooseCards() {
 	for _, headers := range []bool{false, true} {
 		for _, s := range p.order {
-			if headers && s.isReached() || !headers && (!IsUnit(s.path) || s.included) {
+			if reached := s.isWhole || s.compiled != nil; headers && reached || !headers && (!IsUnit(s.path) || s.included) {
 				continue
 			}
 			if s.traits&testsNVIDIA == 0 {
@@ -86,8 +87,6 @@ func (p *project) chooseCards() {
 		}
 	}
 }
-
-func (s *source) isReached() bool { return s.isWhole || s.compiled != nil }
 
 func (s *source) compileWhole() {
 	if !s.isWhole {
@@ -140,13 +139,16 @@ func (w *cardWalk) settle(root *source) {
 			s.compiled[i] = s.compiled[i] || set.has(best) || set.has(hostPass)
 		}
 	}
-	root.cudaArch, root.setsArch = w.cards[best].arch, root.extension() == ".cu" && root.traits&comparesArch != 0
+	if root.cudaArch = w.cards[best].arch; root.extension() == ".cu" && root.traits&comparesArch != 0 && !root.isOutput {
+		root.ownArch = root.cudaArch
+		root.supply("card")
+	}
 }
 
 func (w *cardWalk) reportLoss(o obstacle, chosen int, root *source) {
 	s := o.file
 	if name := s.at(o.token); isVersionMacro(name) || !isArchMacro(name) && root.traits&comparesArch == 0 {
-		s.reportWrong(o.token, ruleVersionGuard, name+" gives no version of CUDA on ROCm, so the code that does the work is left out", versionAdvice)
+		s.reportAs(Error, o.token, ruleVersionGuard, name+" gives no version of CUDA on ROCm, so the code that does the work is left out", versionAdvice)
 		return
 	}
 	why := "ROCm has no such card"
@@ -155,9 +157,9 @@ func (w *cardWalk) reportLoss(o obstacle, chosen int, root *source) {
 	}
 	if n := slices.IndexFunc(w.obstacles, func(b obstacle) bool { return !b.losesWork && b.cards.has(firstReference+1) && !b.cards.has(chosen) }); n >= 0 {
 		b := w.obstacles[n]
-		why = fmt.Sprintf("the arms for newer cards need %s at %s:%d", b.file.at(b.token), b.file.shown, indexLines(b.file.text).line(b.file.tokens[b.token].Pos))
+		why = fmt.Sprintf("the arms for newer cards need %s at %s:%d", b.file.at(b.token), b.file.shown, b.file.line(b.token))
 	}
-	s.reportWrong(o.token, ruleArchGuard, "the code that does the work is left out, since "+why, "write an arm that does it for ROCm, under #ifdef __HIP_PLATFORM_AMD__")
+	s.reportAs(Error, o.token, ruleArchGuard, "the code that does the work is left out, since "+why, "write an arm that does it for ROCm, under #ifdef __HIP_PLATFORM_AMD__")
 }
 
 // users returns the cards on which the macro or inline device function around token i is used. Other code is taken to be used on all.
@@ -209,7 +211,7 @@ func (w *cardWalk) walk(s *source, current cardSet) {
 				}
 			} else if s.at(i+1) == "error" && s.arms[max(0, i-1)].live() {
 				w.obstacles = append(w.obstacles, obstacle{file: s, token: i + 1, cards: current})
-			} else if s.isMacroName(i+2) && i+2 < end {
+			} else if s.is(i+1, "define", "undef") && i+2 < end {
 				w.define(s, i+2, i+3, end, current)
 			}
 		} else if i > end && s.arms[i].live() {
@@ -252,7 +254,7 @@ func (w *cardWalk) enter(s *source, i int, chain *choosing, inFunction bool) (ta
 		t := w.takes(s, i, c)
 		// A recent card with no toolkit would take an arm for old toolkits, which may define what HIP has too.
 		if t == yes && c < hostPass && w.cards[c].arch >= 600 && s.comparesArch(i) && w.takes(s, i, hostPass) == no &&
-			s.evaluateWith(i, w.macros(s, c, card{w.cards[c].arch, true})) == no {
+			s.evaluate(i, w.macros(s, c, card{w.cards[c].arch, true})) == no {
 			absurd |= chain.pending & (1 << c)
 		}
 		if t != no {
@@ -276,61 +278,79 @@ func (w *cardWalk) takes(s *source, i, c int) truth {
 			on.arch = 0
 		}
 	}
-	return s.evaluateWith(i, w.macros(s, c, on))
+	return s.evaluate(i, w.macros(s, c, on))
 }
 
 // macros returns the values that depend on the card.
-func (w *cardWalk) macros(s *source, c int, on card) func(string) (value, bool) {
-	return func(name string) (value, bool) {
+func (w *cardWalk) macros(s *source, c int, on card) macros {
+	return func(name string, arguments []value) value {
 		switch d := w.defined[name]; {
-		case d != nil && d.cards.has(c):
-			return d.values[c], true
+		case d != nil && d.call[c] != nil && arguments != nil:
+			return d.call[c](arguments)
 		case d != nil:
-			return exactly(0), d.isMacro
-		case name == "true" || name == "false":
-			return logical(truthOf(name == "true")), true
-		case !w.isNVIDIAMacro(s, name):
-			return value{}, false
+			return d.values[c]
+		case !w.isNVIDIAMacro(s, name) && name != "__CUDA__": // that one is clang's, when it compiles for NVIDIA
+			return unknownValue
 		case name == "__CUDA_ARCH__" || name == "__CUDA_ARCH_LIST__":
-			return exactly(on.arch), true
-		case !on.hasToolkit:
-			return exactly(0), true
+			return value{truthOf(on.arch != 0), truthOf(on.arch != 0), true, on.arch}
+		case on.hasToolkit && name != "__CUDA__" || w.assumesVersion(s, name):
+			return recentToolkit(name)
 		}
-		return recentToolkit(name), true
+		return undefinedValue
 	}
 }
 
 // cause returns the first of the tokens [i, end) whose value depends on the card, or -1.
 func (w *cardWalk) cause(s *source, i, end int) int {
-	for ; i < end; i++ {
-		if s.kind(i) == cpp.Ident && (w.defined[s.at(i)] != nil || w.isNVIDIAMacro(s, s.at(i))) {
-			return i
-		}
-	}
-	return -1
+	return s.first(i, end, func(j int) bool {
+		return s.kind(j) == cpp.Ident && (w.defined[s.at(j)] != nil || w.isNVIDIAMacro(s, s.at(j)))
+	})
 }
 
-// define takes in the macro or constant whose name is token name, and whose value is the tokens [i, end).
+// define takes in the macro or constant whose name is token name, and whose value is the tokens [i, end). It takes an #undef too.
 func (w *cardWalk) define(s *source, name, i, end int, cards cardSet) {
-	d := w.defined[s.at(name)]
+	d, undefines := w.defined[s.at(name)], s.at(name-1) == "undef"
 	if cards == 0 || s.arms[name] == cudaOnly || d == nil && cards == w.entered[s] && w.cause(s, i, end) < 0 {
 		return
 	}
-	next := definition{isMacro: s.isMacroName(name)}
+	next := definition{isMacro: s.isMacroName(name) || undefines}
+	for c := range next.values {
+		// A macro that only some cards define is undefined on the others.
+		if next.values[c] = unknownValue; s.isMacroName(name) {
+			next.values[c] = undefinedValue
+		}
+	}
 	if d != nil {
 		next = *d
 	}
+	parameters := s.arguments(name)
+	if !s.hasParameters(name) {
+		parameters = nil
+	}
 	var body *contents
-	if next.isMacro && s.hasParameters(name) {
-		last, _ := s.arguments(i)
-		body = s.contents(max(i, last+1), end)
+	if len(parameters) > 0 {
+		i = parameters[len(parameters)-1] + 1
+		body = s.contents(i, end)
 	} else if next.isMacro && (i == end || s.is(end-1, ";", "}", ")") && !hasAnyPrefix(s.at(i), "(", "__launch", "__attr", "__align")) {
 		body = s.contents(i, end)
 	}
 	for c, on := range w.cards {
-		if cards.has(c) {
-			next.values[c], next.bodies[c] = s.valueOf(i, end, w.macros(s, c, on)), body
-			next.values[c].isDefined = true
+		if !cards.has(c) {
+			continue
+		}
+		known := w.macros(s, c, on)
+		next.values[c], next.bodies[c], next.call[c] = s.valueOf(i, end, known), body, nil
+		if next.values[c].defined = yes; undefines {
+			next.values[c] = undefinedValue
+		} else if len(parameters) > 0 {
+			next.call[c] = func(arguments []value) value {
+				return s.valueOf(i, end, func(used string, _ []value) value { // a call inside it is not followed, so none can recur
+					if n := slices.IndexFunc(parameters, func(j int) bool { return s.at(j-1) == used }); n >= 0 && n < len(arguments) {
+						return arguments[n]
+					}
+					return known(used, nil)
+				})
+			}
 		}
 	}
 	next.cards |= cards
@@ -341,7 +361,7 @@ func (w *cardWalk) define(s *source, name, i, end int, cards cardSet) {
 func (w *cardWalk) see(s *source, i int, cards cardSet, inFunction, inDirective bool) []branchOn {
 	name := s.at(i)
 	switch d := w.defined[name]; {
-	case s.isMacroName(i):
+	case s.isMacroName(i) || s.at(i-1) == "undef":
 		return nil
 	case s.arms[i] == shared && w.needsNVIDIA(s, i):
 		w.obstacles = append(w.obstacles, obstacle{file: s, token: i, cards: cards})

@@ -40,15 +40,30 @@ func TestChoiceOfCard(t *testing.T) {
 		{"", "#if ARCH >= 800|if (aligned(x)) { PTX return; }|#endif|*y = *x;", "750"},
 		{"", "#if ARCH >= 800|if (aligned(x)) { PTX } else|#endif|{ *y = *x; }", "750"},
 		{"", "bool done = false;|#if ARCH >= 800|PTX done = true;|#endif|if (!done) *y = *x;", "750"},
+		{"", "int status = 1;|#if ARCH >= 800|PTX status = fast(x);|#endif|if (status != 0) { status = slow(x, y); }", "750"},
 		{"", "int i = 0;|#if ARCH >= 800|for (; i < n - 3; i += 4) { PTX }|#endif|for (; i < n; i++) y[i] = x[i];", "750"},
 		{"", "#if ARCH >= 700|__nanosleep(8);|#endif|*y = *x;", "600"},
 		{"", lowered + "#if ARCH >= 800|const int tile = kLarge;|#else|const int tile = 64;|#endif", "750"},
 		{"", "#if CUDA_VERSION >= 11000|k<<<1, 1>>>(x);|#else|TORCH_CHECK(false, \"needs CUDA 11\");|#endif", "0"},
+		{"", "#if ARCH % 100 == 0 && (ARCH >> 2 ^ 1) > 1|PTX|#else|*y = *x;|#endif", "750"},
+		{"", lowered + "#if ARCH >= 800|asm(\"cp.async.commit_group;\"); asm volatile(\"cp.async.wait_group 0;\");|#endif", "750"},
+		{"", lowered + "#if ARCH >= 800|__pipeline_commit(); __pipeline_wait_prior(0);|#endif", "750"},
+		{"", "switch (n) {|#if CUDA_VERSION >= 6000|case __nanosleep: return \"b\";|#endif|}", "0"},
+		{"#define BELOW(n) (ARCH < n * 10)|", lowered + "#if BELOW(80)|*y += *x;|#endif", "750"},
 
 		// Work is left out.
+		{"", "int status = 0;|#if ARCH >= 800|PTX status = fast(x);|#endif|if (status != 0) report(x);", "750 3:arch-guard"},
+		{"", "bool ok = true;|#if ARCH >= 800|PTX ok = fast(x);|#endif|if (!ok) report(x);", "750 3:arch-guard"},
+		{"", "float sum = 1;|#if ARCH >= 800|PTX sum = fast(x);|#endif|if (sum != 0) *y = *x / sum;", "750 3:arch-guard"},
+		{"", "#if ARCH >= 800|PTX|#else|*y = static_cast<scalar>(0);|#endif", "750 2:arch-guard"},
+		{"", "#if ARCH >= 800|PTX|#else|memset(y, 0, n);|#endif", "750 2:arch-guard"},
+		{"", "#if ARCH >= 800|PTX return *y;|#else|float r = 0; return r;|#endif", "750 2:arch-guard"},
+		{"#define NEW|#if ARCH < 800|#undef NEW|#endif|", "#ifdef NEW|PTX|#endif", "750 6:arch-guard"},
+		{"#define FROM(a, b) (CUDA_VERSION >= a * 1000 + b * 10)|", "#if FROM(11, 2)|PTX|#endif", "0 3:version-guard"},
+		{"", "#if defined(__NVCC__) || defined(__CUDA__)|*y = *x;|#endif", "0 2:version-guard"},
 		{"", "#if ARCH >= 800|PTX|#else|UNUSED(x); (void)y;|#endif", "750 2:arch-guard"},
 		{"", "#if ARCH >= 800|PTX|#else|int i = threadIdx.x; if (i < n) y[i] = 0.f;|#endif", "750 2:arch-guard"},
-		{"#define NEW (CUDA_VERSION >= 11000)|", "#if NEW|*y = *x;|#endif", "0 3:version-guard"},
+		{"#define NEW (CUDA_VERSION >= 11000)|", "#if NEW|PTX|#endif", "0 3:version-guard"},
 		{"", "#if ARCH >= 800|PTX|#endif", "750 2:arch-guard"},
 		{"", "#if ARCH >= 800|PTX|#else|MY_UNSUPPORTED_ARCH|#endif", "750 2:arch-guard"},
 		{"", "#if ARCH >= 800|PTX|#else|*y = __float2half(0.f);|#endif", "750 2:arch-guard"},
@@ -62,8 +77,8 @@ func TestChoiceOfCard(t *testing.T) {
 		{"#ifdef ARCH|constexpr int arch = ARCH;|#else|constexpr int arch = 0;|#endif|", "if constexpr (arch >= 800) { PTX }", "750 7:arch-guard"},
 		{"", "#ifdef __CUDA_ARCH_FEAT_SM90_ALL|PTX|#endif", "0 2:arch-guard"},
 		{"", "#ifdef ARCH|PTX|#endif", "0 2:arch-guard"},
-		{"", "#if CUDA_VERSION >= 11000|k<<<1, 1>>>();|#endif", "0 2:version-guard"},
-		{"", "#if defined(CUDA_VERSION) && CUDA_VERSION >= 11000|*y = *x;|#else|*y = 0;|#endif", "0 2:version-guard"},
+		{"", "#if CUDA_VERSION >= 11000|__nv_fp8_e4m3 v; k<<<1, 1>>>(v);|#endif", "0 2:version-guard"},
+		{"", "#if defined(CUDA_VERSION) && CUDA_VERSION >= 11000|PTX|#else|*y = 0;|#endif", "0 2:version-guard"},
 	} {
 		out := translate(t, "a.cu", spell.Replace(c.before+"__global__ void f(float *x, float *y) {|"+c.body+"|}"), Options{})
 		equal(t, c.before+c.body, strings.TrimSpace(fmt.Sprint(out.CUDAArch, " ", brief(errorsOf(out.Findings)))), c.want)
@@ -78,11 +93,25 @@ func TestEachSourceHasItsOwnCard(t *testing.T) {
 		"two.cu": "#include \"new.h\"\n__global__ void k(int *x) {\n#ifdef NEW\n++*x;\n#endif\n}\n",
 	})
 	plan := tree(t, Options{KeepNames: true}, dir)
-	equal(t, "findings", brief(plan.Findings()), "")
+	equal(t, "findings", brief(plan.Findings), "")
 	for name, want := range map[string]string{"one.cu": "750", "two.cu": "900"} {
 		equal(t, name, strings.Contains(output(t, plan, name), "#define "+archMacro+" "+want), true)
 	}
-	equal(t, "with a card named", severities(tree(t, Options{CUDAArch: 700}, dir).Findings()), "3:arch-guard:error")
+	equal(t, "with a card named", severities(tree(t, Options{CUDAArch: 700}, dir).Findings), "3:arch-guard:error")
+}
+
+func TestToolkitIsAssumedInEveryFileOrNone(t *testing.T) {
+	const layout = "#if CUDART_VERSION >= 11000\nint more;\n#endif\n"
+	dir := writeFiles(t, t.TempDir(), map[string]string{"host.cpp": layout, "k.cu": "void run() {\n#if CUDA_VERSION >= 11000\nk<<<1, 1>>>();\n#endif\n}\n"})
+	plan := tree(t, Options{KeepNames: true}, dir)
+	equal(t, "findings", brief(plan.Findings), "")
+	equal(t, "assumptions", fmt.Sprint(plan.Assumptions), "["+assumptions[hasToolkit]+"]")
+	for _, name := range []string{"host.cpp", "k.cu"} {
+		text := output(t, plan, name)
+		equal(t, name, strings.Contains(text, "#define GPUEXT_CUDA_VERSION 12090") && strings.Contains(text, "#if GPUEXT_CUDA_VERSION >= 11000"), true)
+	}
+	equal(t, "where the rule is allowed", output(t, tree(t, Options{KeepNames: true, Allow: []string{ruleVersionGuard}}, dir), "host.cpp"), layout)
+	equal(t, "where no work is left out", output(t, tree(t, Options{KeepNames: true}, dir+"/host.cpp"), "host.cpp"), layout)
 }
 
 // A guardMaker writes kernels whose steps stand behind tests of NVIDIA's architecture and version.
@@ -92,7 +121,6 @@ type guardMaker struct {
 	names      int
 	needsPTX   bool // some arm has what ROCm lacks
 	incomplete bool // some step is left out on old cards
-	versioned  bool // some step is left out with no toolkit
 }
 
 // step returns statements that add a multiple of v to v on a recent card.
@@ -107,7 +135,7 @@ func (m *guardMaker) step() string {
 	}
 	slow := plain
 	if m.IntN(3) == 0 {
-		slow, m.incomplete, m.versioned = m.pick("", "0", "int(0)"), true, m.versioned || test[0] == 'C'
+		slow, m.incomplete = m.pick("", "0", "int(0)"), true
 	}
 	statement := func(format, value string) string {
 		if value == "" {
@@ -168,9 +196,9 @@ void run(void (*kernel)(int *)) {
 		steps := m.step() + m.step() + m.step()
 		src := m.head + "__global__ void kernel(int *out) {\nint v = threadIdx.x + 1;\n" + steps + "out[threadIdx.x] = v;\n}\n"
 		out := translate(t, "k.cu", src, Options{})
-		outputs, portable = append(outputs, out), append(portable, !m.versioned && (!m.incomplete || !m.needsPTX))
+		outputs, portable = append(outputs, out), append(portable, !m.incomplete || !m.needsPTX)
 		originals += fmt.Sprintf("namespace k%d {\n%s}\n", n, src)
-		translations += fmt.Sprintf("%snamespace k%d {\n%s}\n#undef GPUEXT_CARD\n#undef %s\n", strings.TrimSuffix(string(out.Text), body(out)), n, body(out), archMacro)
+		translations += fmt.Sprintf("%snamespace k%d {\n%s}\n#undef GPUEXT_CARD\n#undef %s\n#undef GPUEXT_TOOLKIT\n#undef %s\n", strings.TrimSuffix(string(out.Text), body(out)), n, body(out), archMacro, toolkitMacro)
 		calls += fmt.Sprintf("run(k%d::kernel);\n", n)
 	}
 	main := "int main() {\n" + calls + "}\n"

@@ -1,8 +1,8 @@
 package hipify
 
 import (
+	"bufio"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -196,9 +196,8 @@ func (c *choice) isOutput(path string) bool {
 		return false
 	}
 	defer file.Close()
-	head := make([]byte, len(torchMark))
-	_, err = io.ReadFull(file, head)
-	return err == nil && string(head) == torchMark
+	head, _ := bufio.NewReader(file).Peek(len(torchMark)) // a shorter file does not have it
+	return string(head) == torchMark
 }
 
 // wantsHeader reports whether a file that was not chosen, but is included by one that was, gets an output.

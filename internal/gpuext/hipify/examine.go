@@ -71,7 +71,7 @@ func (e *examiner) enter() int {
 		e.declare("warpSize", 0)
 	}
 	if it.isMacro {
-		e.braces = []level{functionLevel}
+		e.scope = macroScope()
 	}
 	for ; it.isMacro && !it.isValue && first < it.end && e.at(first-1) != ")"; first++ {
 		e.declare(e.at(first), 0)
@@ -86,7 +86,7 @@ func (e *examiner) finish() {
 	}
 	// A guard shows that someone has run this on AMD, though perhaps only with blocks that are 32 threads wide.
 	if it.flags&namesWidth != 0 && (e.guard >= 0 || it.flags&byHand != 0) {
-		it.show(prefersWave, cmp.Or(max(e.guard, 0), it.first))
+		it.show(prefersWave, cmp.Or(max(e.guard, 0), it.evidence(flexible)))
 	}
 	if it.flags&spansUnlessFixed != 0 && e.wideStep > 0 {
 		it.show(widthNative|spansHalves, e.wideStep)
@@ -106,7 +106,7 @@ func (e *examiner) finish() {
 
 func (it *item) use(h *helper) {
 	if h != nil {
-		h.use()
+		h.mark(isUsed)
 		it.uses = append(it.uses, h)
 	}
 }
@@ -158,7 +158,7 @@ func (e *examiner) derive(perWarp bool) {
 func (e *examiner) identifier(i int) {
 	name := e.at(i)
 	if c := e.punct(i - 1); c == '.' || c == arrow {
-		if name == "warpSize" && e.isWarpProperty(i, len(e.names.owners) > 0, e.names.properties) {
+		if name == "warpSize" && e.isWarpProperty(i, len(e.names.owners) > 0, e.project.properties) {
 			e.it.show(e.asksForWidth(i), i)
 		} else if e.is(i+1, "(", "<") && e.symbols[name].isMember {
 			e.global(i, name)
@@ -224,24 +224,19 @@ func (e *examiner) declaration(i int, name string) {
 
 // author returns the arm that token i was written for. It is shared if an arm for ROCm has only copied it from the one for CUDA.
 func (s *source) author(i int) arm {
-	const reach = 150
-	for j := max(0, i-reach); s.arms[i] == rocmOnly && j < min(len(s.tokens), i+reach); j++ {
-		if s.arms[j] == cudaOnly && s.at(j) == s.at(i) && s.spell(j-1, j+1) == s.spell(i-1, i+1) {
-			return shared
-		}
+	const near = 150
+	if s.arms[i] == rocmOnly && s.first(i-near, i+near, func(j int) bool {
+		return s.arms[j] == cudaOnly && s.at(j) == s.at(i) && s.spell(j-1, j+1) == s.spell(i-1, i+1)
+	}) >= 0 {
+		return shared
 	}
 	return s.arms[i]
 }
 
 // redeclaredAs32 reports whether an arm for CUDA, near token i, gives the same name the value 32.
 func (s *source) redeclaredAs32(i int) bool {
-	const reach = 40
-	for j := max(0, i-reach); j < min(len(s.tokens), i+reach); j++ {
-		if s.arms[j] != rocmOnly && s.at(j) == s.at(i) && s.spell(j+1, j+2) == "=32" {
-			return true
-		}
-	}
-	return false
+	const near = 40
+	return s.first(i-near, i+near, func(j int) bool { return s.arms[j] != rocmOnly && s.at(j) == s.at(i) && s.spell(j+1, j+2) == "=32" }) >= 0
 }
 
 // asksForWidth takes in token i, which gives the size of a warp, and returns its flags.
@@ -262,6 +257,8 @@ func (e *examiner) global(i int, name string) {
 			return
 		}
 		sym = symbol{lanes: e.asksForWidth(i) | isWarpSize}
+	case e.holdsTo32(i) && !sym.own:
+		sym = symbol{lanes: e.asksForWidth(i) | isWarpSize}
 	case e.asksForWarpAttribute(i):
 		sym = symbol{lanes: e.asksForWidth(i)}
 		e.getterEnd = e.closer(i)
@@ -275,7 +272,7 @@ func (e *examiner) global(i int, name string) {
 	case name == "coalesced_threads":
 		e.it.coalesced = i
 		return
-	case e.arms[i] == shared && (e.primitive(i) != nil || e.isWarpClass(i) || e.isCUBVote(i)):
+	case e.arms[i] == shared && (e.isCUDAPrimitive(i) || e.isWarpClass(i) || e.isCUBVote(i)):
 		sym.lanes = flexible
 	case e.arms[i] == rocmOnly && isPrimitive(name) && !sym.own:
 		sym = symbol{lanes: e.handWritten(i)}

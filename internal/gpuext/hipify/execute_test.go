@@ -129,7 +129,7 @@ func TestTheLossPassesCheck(t *testing.T) {
 	if found, _ := filepath.Glob(kernels + "/*.cu"); len(found) == 0 {
 		t.Skip("no kernels in " + kernels)
 	}
-	for _, finding := range tree(t, Options{KeepROCmArms: true}, kernels).Findings() {
+	for _, finding := range tree(t, Options{KeepROCmArms: true}, kernels).Findings {
 		t.Error(finding)
 	}
 }

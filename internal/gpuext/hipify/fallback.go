@@ -1,6 +1,7 @@
 package hipify
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"strings"
@@ -65,10 +66,10 @@ type branchOn struct {
 
 // compareBranches does the same for the if statement at token i, if the card decides its condition.
 func (w *cardWalk) compareBranches(s *source, i int, cards cardSet) []branchOn {
-	if i++; s.at(i) == "constexpr" {
+	if s.at(i+1) == "constexpr" {
 		i++
 	}
-	shut, _ := s.arguments(i)
+	shut := s.closer(i)
 	cause := w.cause(s, i, shut)
 	if cause < 0 {
 		return nil
@@ -81,16 +82,14 @@ func (w *cardWalk) compareBranches(s *source, i int, cards cardSet) []branchOn {
 	then, otherwise := branchOn{shut + 1, middle, 0}, branchOn{min(middle+1, end), end, 0}
 	var bodies [len(allCards)]*contents
 	for c, on := range w.cards {
-		t := s.valueOf(i, shut+1, w.macros(s, c, on)).truth
-		if t != no {
-			then.cards, bodies[c] = then.cards|1<<c, s.contents(then.start, then.end)
-		}
-		if t != yes {
+		taken := &then
+		switch s.valueOf(i+2, shut, w.macros(s, c, on)).truth {
+		case no:
+			taken = &otherwise
+		case maybe:
 			otherwise.cards |= 1 << c
 		}
-		if t == no {
-			bodies[c] = s.contents(otherwise.start, otherwise.end)
-		}
+		taken.cards, bodies[c] = taken.cards|1<<c, s.contents(taken.start, taken.end)
 	}
 	after := s.contents(end, -1)
 	w.compare(s, cause, cards, func(ours, theirs int) bool { return bodies[ours].lacksWorkOf(bodies[theirs], after) })
@@ -104,13 +103,7 @@ const longestArm = 2000
 func (s *source) statementEnd(i int) int {
 	depth, last := 0, min(i+longestArm, len(s.tokens))
 	for ; i < last && s.kind(i) != cpp.End; i++ {
-		switch s.punct(i) {
-		case '(', '{':
-			depth++
-		case ')', '}':
-			depth--
-		}
-		if depth <= 0 && s.is(i, ";", "}") {
+		if depth += nesting[s.punct(i)]; depth <= 0 && s.is(i, ";", "}") {
 			return i + 1
 		}
 	}
@@ -128,7 +121,8 @@ type contents struct {
 	leaves       bool // the last statement jumps past the code that follows, or is an else that takes that code in
 	hasBraces    bool
 	writes, uses []string // names
-	resumes      string   // the variable that the first statement tests, if that is like "if (!done)" or "for (; i < n;"
+	constants    []string // the variables that it declares with a constant value
+	resumes      string   // the variable that the first statement tests, if that is a fallback or like "for (; i < n;"
 }
 
 var (
@@ -136,9 +130,10 @@ var (
 	givingUp = regexp.MustCompile(`^(assert|__trap|__builtin_trap|__builtin_unreachable|abort|CUDA_KERNEL_ASSERT)$|UNSUPPORTED|NOT_(SUPPORTED|IMPLEMENTED)|NO_DEVICE_CODE`)
 	// raises starts one by which host code says so at run time. That is no wrong result, so it counts as work.
 	raises = regexp.MustCompile(`^(throw|\w+_ERROR\(|\w*CHECK\w*\(false)`)
-	// optional matches the start of a statement that can be left out.
+	// optional matches the start of a statement that can be left out. That includes a wait for asynchronous copies, since ROCm has none.
 	optional = regexp.MustCompile(`^(printf|static_assert|__nanosleep|__syncwarp|__builtin_(assume|prefetch)|using|typedef|\w*UNUSED|_Pragma|\(void\)|` +
-		`cudaGridDependencySynchronize|cudaTriggerProgrammaticLaunchCompletion|_*asm\w*\("\s*(griddepcontrol|prefetch|nanosleep|\.pragma))`)
+		`cudaGridDependencySynchronize|cudaTriggerProgrammaticLaunchCompletion|__pipeline_(commit|wait)|` +
+		`_*asm\w*\("\s*(griddepcontrol|prefetch|nanosleep|\.pragma|cp\.async[.\w]*\.(commit|wait)_))`)
 	// constantName matches the names, of constants and types, that a placeholder's value is made of.
 	constantName = regexp.MustCompile(`^([A-Z][A-Z\d_]*|k[A-Z]\w*|\w+_t|true|false|nullptr|unsigned|int|(float|double|half)\d?|\w*(half|bfloat16)2?|quiet_NaN|infinity)$`)
 )
@@ -161,10 +156,11 @@ func (s *source) contents(i, end int) *contents {
 			conditionals, i = conditionals+role, s.directiveEnd(i)
 			start = i + 1
 		case s.is(i, "if", "for", "while", "switch") && s.at(i+1) == "(":
-			if head := s.spell(i, i+2); c.statements == 0 && (head == "if(!" || head == "for(;") {
-				c.resumes = s.at(i + 3)
-			}
 			shut := s.closer(i)
+			flag := s.first(i+2, shut, func(j int) bool { return s.kind(j) == cpp.Ident })
+			if c.statements == 0 && (s.at(i+2) == ";" || s.at(i) == "if" && s.isFallback(i, flag)) {
+				c.resumes = s.at(flag)
+			}
 			for j := i + 2; j < shut; j++ { // a condition may do the work, as "if (tryFast(x))" does
 				c.works = c.works || s.kind(j) == cpp.Ident && s.at(j+1) == "(" && s.at(j) != "sizeof"
 				if s.at(i) == "for" && s.at(j) == "<" {
@@ -172,6 +168,9 @@ func (s *source) contents(i, end int) *contents {
 				}
 			}
 			i = max(i, shut)
+			start = i + 1
+		case s.at(i) == "case": // a label is no statement
+			i = max(i, s.next(i, ":"))
 			start = i + 1
 		case s.is(i, "else", "do"):
 			start, c.leaves = i+1, s.at(i) == "else"
@@ -189,6 +188,20 @@ func (s *source) contents(i, end int) *contents {
 	c.add(s, start, i)
 	c.end = i
 	return c
+}
+
+// isFallback reports whether the if at i is like "if (!done)" or "if (status != 0)": it runs while the variable
+// at token flag has the value that it was declared with, and has no other use for that value.
+func (s *source) isFallback(i, flag int) bool {
+	name, shut, known := s.at(flag), s.closer(i), map[string]value{}
+	for j := max(0, i-longestArm); j < i; j++ {
+		if s.at(j) == name && s.isWritten(j) && s.declares(j) {
+			known[name] = s.valueOf(j+2, s.next(j+2, ";", ","), noMacros)
+		}
+	}
+	runs := s.valueOf(i+2, shut, func(used string, _ []value) value { return cmp.Or(known[used], unknownValue) }).truth
+	reads := s.first(shut, s.statementEnd(shut+1), func(j int) bool { return s.at(j) == name && !s.isWritten(j) }) >= 0
+	return runs == yes && !reads || runs == maybe && s.at(i+2) == "!"
 }
 
 // add takes in the statement in the tokens [i, end).
@@ -212,7 +225,10 @@ func (c *contents) add(s *source, i, end int) {
 			value = j + 1
 		}
 	}
-	if value > i && !declares {
+	if s.at(i) == "memset" { // only its second argument is stored
+		value = s.next(i+2, ",") + 1
+		end = max(value, s.next(value, ","))
+	} else if value > i && !declares {
 		c.writes = append(c.writes, strings.TrimLeft(s.spell(i, i+strings.Count(s.at(i), "*")), "*"))
 	}
 	if !declares && !c.acts { // from here on, a variable counts only where it is used
@@ -221,9 +237,13 @@ func (c *contents) add(s *source, i, end int) {
 	for j := i; j < end; j++ {
 		if name := s.at(j); s.kind(j) == cpp.Ident && name != "return" {
 			c.uses = append(c.uses, name)
-			isValue := !s.is(j+1, "(", "{", "<", "::") || s.spell(j+1, j+2) == "()" || s.spell(j+1, j+2) == "<<"
+			isValue := !s.is(j+1, "(", "{", "<", "::") && s.spell(j+1, j+2) != ">(" || s.spell(j+1, j+2) == "()" || s.spell(j+1, j+2) == "<<"
+			isValue = isValue && (c.works || s.at(i) != "return" || !slices.Contains(c.constants, name))
 			c.reads = c.reads || j >= value && isValue && !constantName.MatchString(name) && (!declares || value > i && !c.acts)
 		}
+	}
+	if declares && value > i && !c.reads {
+		c.constants = append(c.constants, s.at(value-2))
 	}
 	c.works = c.works || !declares && (s.at(i) != "return" || c.reads) || declares && value > i && s.at(end-1) == ")"
 }

@@ -21,73 +21,54 @@ func (a arm) live() bool { return a <= rocmOnly }
 
 // A chain is an #if with its #elif and #else arms.
 type chain struct {
-	start   int // the token of its #if
-	outer   arm
-	ported  bool     // one of its conditions tells ROCm from CUDA
-	taken   [2]truth // whether each vendor took an earlier arm
-	closed  bool     // an earlier arm is taken whatever the vendor
-	both    bool     // an earlier arm is shared
-	onROCm  truth    // whether ROCm takes the current arm
-	certain bool     // the vendor of the current arm always takes it
+	outer        arm
+	ported       bool                 // one of its conditions tells ROCm from CUDA
+	takes, taken [thisBuild + 1]truth // whether the current arm is taken from each viewpoint, and whether an earlier one was
+	both         bool                 // an earlier arm is shared
+	certain      bool                 // the vendor of the current arm always takes it
+	missing      string               // a switch that it has tested and that the build lacks
 
 	// Under "#ifndef __CUDACC__" is code for host compilers, which is translated but of no use to hipcc.
 	hostOnly, outerHostOnly bool
-	takenByNVCC             truth
 }
 
 // enter returns who compiles the arm that starts with the directive at token i.
 func (c *chain) enter(s *source, i int) arm {
-	var takes [2]truth
-	for v := range takes {
-		t := s.evaluate(i, vendor(v), c.ported)
-		takes[v] = min(t, c.taken[v].not())
-		c.taken[v] = max(c.taken[v], t)
+	for v := range c.takes {
+		t := s.evaluate(i, s.macrosOf(viewpoint(v)))
+		c.takes[v], c.taken[v] = min(t, c.taken[v].not()), max(c.taken[v], t)
 	}
-	plain := s.evaluate(i, rocm, false)
-	never := plain == no || c.closed || !c.ported && s.needsNVIDIAVersion(i) || s.needsNVIDIAFeature(i)
-	c.closed = c.closed || plain == yes
-	byNVCC := s.evaluate(i, cuda, true)
-	c.hostOnly = c.outerHostOnly || !c.ported && min(byNVCC, c.takenByNVCC.not()) == no
-	c.takenByNVCC = max(c.takenByNVCC, byNVCC)
-
-	inner := shared
+	c.hostOnly = c.outerHostOnly || !c.ported && c.takes[cuda] == no
+	c.certain = c.ported && c.outer == shared && max(c.takes[rocm], c.takes[cuda]) == yes
 	switch {
-	case never:
-		inner = disabled
-	case takes[rocm] != no && takes[cuda] != no:
+	case c.takes[anyone] == no:
+		return max(c.outer, disabled)
+	case !c.ported || c.takes[rocm] != no && c.takes[cuda] != no:
 		c.both = true
-	case takes[rocm] != no:
-		inner = rocmOnly
-	case takes[cuda] != no || !c.both:
-		inner = cudaOnly
+	case c.takes[rocm] != no:
+		return max(c.outer, rocmOnly)
+	case c.takes[cuda] != no || !c.both:
+		return cudaOnly
 	}
-	// What is left is the #else of "either GPU compiler", which host compilers see in both builds.
-	c.onROCm = takes[rocm]
-	c.certain = c.ported && c.outer == shared && max(takes[rocm], takes[cuda]) == yes
-	return max(c.outer, inner)
+	// This is also the #else of "either GPU compiler", which host compilers see in both builds.
+	return c.outer
 }
+
+var directiveRoles = map[string]int{"if": 1, "ifdef": 1, "ifndef": 1, "elif": 0, "elifdef": 0, "elifndef": 0, "else": 0, "endif": -1}
 
 // directiveRole returns +1 for a directive that opens a chain, 0 for one that continues it, -1 for #endif.
 func (s *source) directiveRole(i int) (role int, conditional bool) {
-	switch s.at(i + 1) {
-	case "if", "ifdef", "ifndef":
-		return 1, true
-	case "elif", "elifdef", "elifndef", "else":
-		return 0, true
-	case "endif":
-		return -1, true
+	if s.kind(i) == cpp.Directive {
+		role, conditional = directiveRoles[s.at(i+1)]
 	}
-	return 0, false
+	return role, conditional
 }
 
 // nextArms links each conditional directive to the next #elif or #else of its chain.
 func (s *source) nextArms() map[int]int {
 	next := map[int]int{}
 	var open []int
-	for i, t := range s.tokens {
-		if t.Kind != cpp.Directive {
-			continue
-		}
+	for i := range s.tokens {
 		role, conditional := s.directiveRole(i)
 		switch last := len(open) - 1; {
 		case role > 0:
@@ -102,12 +83,11 @@ func (s *source) nextArms() map[int]int {
 	return next
 }
 
+// isPorted reports whether any condition of the chain that starts at token i tells ROCm from CUDA.
 func (s *source) isPorted(i int) bool {
 	for ok := true; ok; i, ok = s.nextArm[i] {
-		for j := i + 2; s.kind(j-1) != cpp.End; j++ {
-			if _, ok := s.vendorMacro(s.at(j)); ok {
-				return true
-			}
+		if tests, compares := s.usesMacro(i, func(name string) bool { _, is := s.vendorMacro(name); return is }); tests || compares {
+			return true
 		}
 	}
 	return false
@@ -119,14 +99,13 @@ func (p *project) scan(s, includer *source) {
 	if s.visited {
 		return
 	}
-	s.visited, s.includer, s.nativeWarps = true, includer, p.opt.NativeWarps
-	s.symbols, s.switches = definedWidths(p.opt.Defines), p.switches
+	s.visited, s.project, s.includer, s.symbols = true, p, includer, definedWidths(p.opt.Defines)
 	if includer != nil {
 		s.symbols.inherit(includer.symbols)
 	}
 	p.markNotable(s)
 	var in scope
-	inMacro := scope{braces: []level{functionLevel}}
+	inMacro := macroScope()
 	s.arms = make([]arm, len(s.tokens))
 	s.nextArm = s.nextArms()
 	var chains []chain
@@ -151,7 +130,7 @@ func (p *project) scan(s, includer *source) {
 		role, conditional := s.directiveRole(i)
 		hostOnly := len(chains) > 0 && chains[len(chains)-1].hostOnly
 		if role > 0 {
-			chains = append(chains, chain{start: i, outer: current, outerHostOnly: hostOnly, ported: s.isPorted(i)})
+			chains = append(chains, chain{outer: current, outerHostOnly: hostOnly, ported: s.isPorted(i)})
 		}
 		switch last := len(chains) - 1; {
 		case conditional && last >= 0:
@@ -164,6 +143,9 @@ func (p *project) scan(s, includer *source) {
 			} else {
 				current = c.enter(s, i)
 				s.checkWidthSwitch(c, i, current)
+				if _, compares := s.usesMacro(i, func(name string) bool { return name == "C10_WARP_SIZE" }); compares {
+					s.traits |= hasTorchWaves
+				}
 				for j, compared := i+2, s.comparesArch(i); j < end && line == shared; j++ {
 					s.learnNVIDIAMacro(s.at(j), compared)
 				}
@@ -183,8 +165,8 @@ func (p *project) scan(s, includer *source) {
 			s.traits |= traits
 		case s.isMacroName(i+2) && s.kind(i+2) == cpp.Ident && current != disabled:
 			s.learnMacro(i+2, current, last >= 0 && chains[last].certain)
-			if current.live() {
-				p.switches.learn(s.at(i + 2))
+			if current.live() && p.opt.AllDefines && mentionsROCm(s.at(i+2)) {
+				p.given[s.at(i+2)] = true
 			}
 			for j := i + 3; j < end; j++ {
 				if s.tokens[j].Kind == cpp.Ident {

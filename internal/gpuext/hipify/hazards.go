@@ -39,17 +39,8 @@ func (r *rewriter) checkHazards(i int, name string) {
 
 // isParameter reports whether the identifier at i is a parameter of the macro that it is in.
 func (r *rewriter) isParameter(i int) bool {
-	const mostTokens = 256
 	name := r.directiveStart + 2
-	if r.directiveStart < 0 || !r.isMacroName(name) || !r.hasParameters(name) {
-		return false
-	}
-	for j := name + 2; j < min(i, name+mostTokens) && r.at(j) != ")"; j++ {
-		if r.at(j) == r.at(i) {
-			return true
-		}
-	}
-	return false
+	return r.directiveStart >= 0 && r.isMacroName(name) && r.hasParameters(name) && r.mentions(name+1, r.closer(name), r.at(i))
 }
 
 // ptx matches PTX, and not the assembly of hosts or of AMD cards: an operation with dotted qualifiers,

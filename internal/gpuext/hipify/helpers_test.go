@@ -16,24 +16,26 @@ import (
 // translate runs File and checks what holds for every input.
 func translate(t testing.TB, name, src string, opt Options) Output {
 	t.Helper()
-	out, err := File(name, []byte(src), opt)
-	if err != nil {
-		t.Fatal(err)
+	file := func(text []byte, opt Options) Output {
+		plan, err := File(name, text, opt)
+		et.Must(t, err)
+		return plan.Files[0]
 	}
-	slow := opt
+	out, slow := file([]byte(src), opt), opt
 	slow.allNotable = true
-	if full, _ := File(name, []byte(src), slow); !bytes.Equal(full.Text, out.Text) || !slices.Equal(full.Findings, out.Findings) {
+	if full := file([]byte(src), slow); !bytes.Equal(full.Text, out.Text) || !slices.Equal(full.Findings, out.Findings) {
 		t.Fatalf("a name is missing from ruleNames:\n%q\n%q %v\n%q %v", src, body(out), out.Findings, body(full), full.Findings)
 	}
-	again, err := File(name, out.Text, opt)
-	if err != nil || !bytes.Equal(again.Text, out.Text) {
-		t.Fatalf("a second pass changed the text (%v):\n%q\n%q\n%q", err, src, body(out), body(again))
+	if again := file(out.Text, opt); !bytes.Equal(again.Text, out.Text) {
+		t.Fatalf("a second pass changed the text:\n%q\n%q\n%q", src, body(out), body(again))
 	}
 	if got, want := len(indexLines(body(out))), len(indexLines(withoutPrelude(src))); got != want {
 		t.Fatalf("%d lines became %d:\n%q", want, got, out.Text)
 	}
 	return out
 }
+
+func (c Convention) itself() Convention { return c }
 
 func withoutPrelude(text string) string {
 	text = strings.TrimPrefix(text, "\ufeff")

@@ -6,12 +6,14 @@
 // A translation is a list of edits to the original bytes, made in these passes:
 //
 //	source.go   decode and split into tokens
-//	guards.go   follow #if and #include, to learn which vendor compiles each token
+//	guards.go   follow #if and #include, to learn which vendor compiles each token (vendors.go, condition.go)
 //	cards.go    choose the NVIDIA card whose arms each source takes; fallback.go finds the work that this leaves out
 //	lanes.go    choose each function's width of warp, from what examine.go and signs.go find in it
 //	rewrite.go  replace names and headers; hazards.go, arch.go and runtime.go report what is left
 //	prelude.go  define the warp functions, and what else HIP lacks (supplied.go)
 //	naming.go   rename files, and the includes that name them
+//
+// If that gives errors, the passes run again under assumptions that may remove them: see tree.go.
 package hipify
 
 import "fmt"
@@ -40,9 +42,8 @@ func ConventionOf(version string) Convention {
 
 // Options steer a translation. The zero value is ready to use.
 type Options struct {
-	Torch Convention
-	// FindTorch, if set, replaces Torch. It is called at most once, and only for code that uses PyTorch.
-	FindTorch func() Convention
+	// Torch gives the convention, which is TorchV2 if it is nil. It is called at most once, and only for code that uses PyTorch.
+	Torch func() Convention
 	// UsesTorch says that the project is a PyTorch extension, even if no file shows it.
 	UsesTorch bool
 	// Map holds the user's own names and headers, which win over the table.
@@ -61,6 +62,8 @@ type Options struct {
 	Defines []string
 	// AllDefines says that it will be given no others. Otherwise a switch such as WITH_HIP is taken to be on.
 	AllDefines bool
+	// Allow lists the rules whose errors the user accepts, so that no assumption is made to remove them.
+	Allow []string
 	// Archs are the AMD architectures that findings are about. By default they are about all.
 	Archs []string
 	// ForBuild says that a compiler will read the output in place of the originals. Every .cu file then gets the
@@ -77,6 +80,7 @@ type Options struct {
 	// By default it is the deepest folder that does.
 	Root string
 
+	assumed    assumption
 	allNotable bool // for tests: no name is passed over
 }
 
@@ -96,6 +100,10 @@ const (
 	Warning = "warning"
 	Error   = "error"
 )
+
+func severityOf(wrongResults bool) string {
+	return map[bool]string{false: Warning, true: Error}[wrongResults]
+}
 
 // A NativeFunction is a function or class whose warp is the whole wave, and not 32 lanes.
 type NativeFunction struct {
@@ -142,8 +150,9 @@ type Plan struct {
 	Root  string   // absolute; the output folder mirrors it
 	Files []Output // sorted by Source
 
-	UsesTorch   bool     // some file does
-	GuessedDirs []string // the folders that includes were found in, though Options.IncludeDirs lacks them
-
-	keepNames bool
+	Findings    []Finding        // of all files, in order
+	Native      []NativeFunction // likewise
+	Assumptions []string         // what was assumed to avoid errors, as sentences for the user
+	UsesTorch   bool             // some file does
+	GuessedDirs []string         // the folders that includes were found in, though Options.IncludeDirs lacks them
 }

@@ -9,11 +9,10 @@ import (
 
 // An include names a header of the project.
 type include struct {
-	token   int
-	header  *source
-	base    string    // the folder that the name is relative to
-	guessed bool      // no -I names that folder
-	rivals  []*source // set instead of header if it could be any of these
+	token  int
+	header *source
+	base   string    // the folder that the name is relative to
+	rivals []*source // set instead of header if it could be any of these
 }
 
 // headerName returns the name in a Header token.
@@ -37,7 +36,7 @@ func (p *project) include(s *source, i int, where arm, nested bool) traits {
 	name := s.headerName(i)
 	inc, found := p.resolve(s, i)
 	if found {
-		s.includes = append(s.includes, inc)
+		s.includes, s.roles[i] = append(s.includes, inc), ownHeader
 	}
 	switch {
 	case where == disabled:
@@ -49,6 +48,8 @@ func (p *project) include(s *source, i int, where arm, nested bool) traits {
 			s.symbols.merge(inc.header.symbols)
 		}
 		return inc.header.traits
+	case hasAnyPrefix(name, "ATen/native/cuda/", "ATen/cuda/ScanUtils"):
+		return usesTorch | hasTorchWaves
 	case torchHeader(name):
 		return usesTorch
 	case name == runtimeHeader && where == shared:
@@ -111,7 +112,9 @@ func (p *project) guess(s *source, i int, suffix string) (include, bool) {
 		}
 	}
 	if len(best) == 1 {
-		return include{token: i, header: best[0], guessed: true, base: filepath.Clean(strings.TrimSuffix(best[0].path, suffix[1:]))}, true
+		base := filepath.Clean(strings.TrimSuffix(best[0].path, suffix[1:]))
+		p.guessedDirs = append(p.guessedDirs, base)
+		return include{token: i, header: best[0], base: base}, true
 	}
 	return include{token: i, rivals: best}, len(best) > 0
 }
@@ -124,10 +127,7 @@ func (p *project) open(path string) *source {
 	var s *source
 	if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() {
 		s = &source{path: path, shown: p.show(path)}
-		if err := s.read(); err != nil {
-			// It matters only if the header is to be translated, which is decided later.
-			p.unreadable[s] = err
-		}
+		s.err = s.read() // it matters only if the header is to be translated, which is decided later
 	}
 	p.files[path] = s
 	return s

@@ -1,8 +1,7 @@
 package hipify
 
 import (
-	"slices"
-	"strings"
+	"math/bits"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
@@ -24,37 +23,29 @@ type item struct {
 	callers laneFlags // the widths of the code that uses it
 }
 
-// A namespace is one that is open around an item. The global one is nil.
-type namespace struct {
-	name  string // as written, such as a::b
-	outer *namespace
-}
-
-// sees reports whether the names of the given namespace are in reach of the item without a qualifier.
-func (it *item) sees(name string) bool {
+// seesOwnWarpSize reports whether the item is in a namespace that declares a warpSize.
+func (it *item) seesOwnWarpSize() bool {
 	const deepest = 32
+	s := it.file
 	for n, depth := it.namespace, 0; n != nil && depth < deepest; n, depth = n.outer, depth+1 {
-		if slices.Contains(strings.Split(n.name, "::"), name) {
+		if s.project.homes[n.name] {
 			return true
 		}
 	}
-	return it.file.at(it.nameAt-1) == "::" && it.file.at(it.nameAt-2) == name
+	return s.at(it.nameAt-1) == "::" && s.project.homes[s.at(it.nameAt-2)]
 }
 
 // A reading is what examine learns of an item.
 type reading struct {
 	flags     laneFlags
-	evidence  [bothWidths]int // the first token that shows each width
-	givesMask bool            // its value is a set of lanes
-	first     int             // the first token whose meaning depends on the width
-	ported    int             // the first token that brings prefersWave
-	coalesced int             // its last call of coalesced_threads, or 0
+	shownAt   [16]int // by bit: the first token that brings each flag
+	givesMask bool    // its value is a set of lanes
+	coalesced int     // its last call of coalesced_threads, or 0
 	uses      []*helper
 	launches  []launch
-	widths    []int // the tokens that ask for a warp's size, and whose answer translation chooses
-	spanning  []int // those that bring spansUnlessFixed themselves
-	spins     []int // the loops in which one warp may wait for another
-	barriers  []int // the calls of __syncthreads that only some warps reach
+	widths    []int  // the tokens that ask for a warp's size, and whose answer translation chooses
+	spanning  []int  // those that bring spansUnlessFixed themselves
+	hazards   []note // what to warn of if two warps share a wave
 }
 
 // A launch is a mention of a kernel, or of host code that does nothing with widths but launch one.
@@ -65,20 +56,18 @@ type launch struct {
 }
 
 // mayDivide holds the first characters of the tokens that split looks at.
-var mayDivide = [256]bool{'(': true, ')': true, '=': true, '{': true, '}': true, ';': true, 's': true, 'c': true, '_': true}
+var mayDivide = [256]bool{'(': true, '=': true, '{': true, '}': true, ';': true, 's': true, 'c': true, '_': true}
 
 // split divides the code that ROCm compiles into items.
 func (s *source) split() []*item {
-	const longestName = 16 // tokens
 	var items []*item
 	var open *item
-	var within *namespace
-	braces, parens := 0, 0
+	var in scope
 	for i := 0; i < len(s.tokens); i++ {
 		if s.tokens[i].Kind == cpp.Directive {
 			end := s.directiveEnd(i)
 			if s.arms[i].live() && s.isMacroName(i+2) && i+2 < end {
-				items = append(items, &item{file: s, start: i + 3, end: end, name: s.at(i + 2), nameAt: i + 2, namespace: within, isMacro: true, isValue: !s.hasParameters(i + 2)})
+				items = append(items, &item{file: s, start: i + 3, end: end, name: s.at(i + 2), nameAt: i + 2, namespace: in.inner().namespace, isMacro: true, isValue: !s.hasParameters(i + 2)})
 			}
 			i = end
 			continue
@@ -87,74 +76,40 @@ func (s *source) split() []*item {
 			continue
 		}
 		if open == nil {
-			open = &item{file: s, start: i, end: len(s.tokens), nameAt: i, namespace: within}
+			open = &item{file: s, start: i, end: len(s.tokens), nameAt: i, namespace: in.inner().namespace}
 			items = append(items, open)
 		}
-		if t := &s.tokens[i]; !mayDivide[s.text[t.Pos]] {
+		outermost := in.parens == 0 && in.level() <= namespaceLevel
+		if in.see(s, i); !mayDivide[s.text[s.tokens[i].Pos]] {
 			continue
 		}
-		text, closes := s.at(i), false
-		outermost := braces == 0 && parens == 0
-		switch text {
-		case "(":
-			if outermost && open.name == "" && s.kind(i-1) == cpp.Ident && !takesNoParameters(s.at(i-1)) {
-				open.name, open.nameAt, open.isFunction = s.at(i-1), i-1, true
-			}
-			parens++
-		case ")":
-			parens = max(0, parens-1)
-		case "=":
-			if outermost && open.name == "" && s.kind(i-1) == cpp.Ident && s.at(open.start) != "template" {
-				open.name, open.nameAt, open.isValue = s.at(i-1), i-1, true
-			}
-		case "struct", "class":
-			if outermost && open.name == "" && s.is(i+2, "{", ":", "<", "final") {
-				open.name, open.nameAt = s.at(i+1), i+1
-			}
-		case "__device__":
-			open.onDevice = true
-		case "__global__":
-			open.onDevice, open.isKernel = true, open.isKernel || outermost
-		case "{":
-			closes = braces == 0 && (s.is(open.start, "namespace") || s.is(open.start+1, "namespace") || s.at(i-2) == "extern")
-			if closes {
-				within = &namespace{strings.TrimPrefix(s.spell(max(open.start+1, i-longestName), i-1), "namespace"), within}
-			} else {
-				braces++
-			}
-		case "}":
-			if braces == 0 && within != nil {
-				within = within.outer
-			}
-			braces = max(0, braces-1)
-			closes = braces == 0
-		case ";":
-			closes = braces == 0
-			if closes && open.name == "" && s.at(open.start) == "typedef" {
-				open.name, open.nameAt, open.isValue = s.at(i-1), i-1, true
-			}
+		switch text, unnamed := s.at(i), outermost && open.name == ""; {
+		case text == "__device__" || text == "__global__":
+			open.onDevice, open.isKernel = true, open.isKernel || outermost && text == "__global__"
+		case unnamed && text == "(" && s.kind(i-1) == cpp.Ident && !takesNoParameters(s.at(i-1)):
+			open.name, open.nameAt, open.isFunction = s.at(i-1), i-1, true
+		case unnamed && (text == "=" && s.kind(i-1) == cpp.Ident && s.at(open.start) != "template" || text == ";" && s.at(open.start) == "typedef"):
+			open.name, open.nameAt, open.isValue = s.at(i-1), i-1, true
+		case unnamed && (text == "struct" || text == "class") && s.is(i+2, "{", ":", "<", "final"):
+			open.name, open.nameAt = s.at(i+1), i+1
 		}
-		if closes {
-			open.end, open, parens = i+1, nil, 0
+		if c := s.punct(i); (c == '{' || c == '}' || c == ';') && in.level() <= namespaceLevel {
+			open.end, open, in.parens, in.started = i+1, nil, 0, false
 		}
 	}
 	return items
 }
 
+// show gives the item the flags that token i brings.
 func (it *item) show(flags laneFlags, i int) {
-	for _, width := range []laneFlags{width32, widthNative} {
-		if flags&width != 0 && it.flags&width == 0 {
-			it.evidence[width] = i
-		}
-	}
-	if flags&flexible != 0 && it.flags&flexible == 0 {
-		it.first = i
-	}
-	if flags&prefersWave != 0 && it.flags&prefersWave == 0 {
-		it.ported = i
+	for fresh := uint(flags &^ it.flags); fresh != 0; fresh &= fresh - 1 {
+		it.shownAt[bits.TrailingZeros(fresh)] = i
 	}
 	it.flags |= flags
 }
+
+// evidence returns the first token that brought a flag.
+func (it *item) evidence(flag laneFlags) int { return it.shownAt[bits.TrailingZeros(uint(flag))] }
 
 // publish lets later code see the item's flags under its name.
 func (it *item) publish(names *laneNames) {

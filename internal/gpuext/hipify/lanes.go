@@ -11,6 +11,7 @@ import (
 // Code that has run only on NVIDIA mixes warpSize freely with 31, 32 and 32-bit masks, so naming it shows nothing.
 // Such code gets 32 lanes throughout, which is always right. The wave's width is for code that translation cannot
 // hold to 32, such as C10_WARP_SIZE and ballots ported by hand, and for what that code calls.
+// Code that shows no width takes that of the code which it calls, is called by, launches or is launched by.
 
 // laneFlags say how code depends on the width of a wave.
 type laneFlags uint16
@@ -27,6 +28,8 @@ const (
 	numbersLanes                           // it uses a lane's place in the wave, likewise
 	prefersWave                            // it was ported for the wave's width, which it gets unless something shows 32 lanes
 	shown32                                // among an item's callers: one has 32 lanes for a reason, and not only by default
+	isUsed                                 // among a helper's marks: some item uses it
+	fillsWaves                             // it is right only in blocks that are a whole number of waves
 
 	bothWidths = width32 | widthNative
 )
@@ -39,14 +42,13 @@ var nativeWidths = map[string]bool{
 
 // meansWave reports whether warpSize, in the given arm of this file, was written for the hardware's width.
 func (s *source) meansWave(where arm) bool {
-	return where == rocmOnly || s.nativeWarps || s.traits&writtenForHIP != 0
+	return where == rocmOnly || s.project.opt.NativeWarps || s.traits&writtenForHIP != 0
 }
 
 // A helper gathers the items of one name, so that one which shows no width can take that of its users.
 type helper struct {
 	items  []*item
 	others []*helper // of the same name from other files, or the kernels that it launches
-	used   bool
 	marked laneFlags
 }
 
@@ -60,15 +62,6 @@ func (h *helper) join(other *helper) *helper {
 	return &helper{others: []*helper{h, other}}
 }
 
-func (h *helper) use() {
-	if !h.used {
-		h.used = true
-		for _, other := range h.others {
-			other.use()
-		}
-	}
-}
-
 func (h *helper) mark(widths laneFlags) {
 	if h.marked&widths == widths {
 		return
@@ -79,7 +72,7 @@ func (h *helper) mark(widths laneFlags) {
 	}
 	for _, it := range h.items {
 		if it.flags&bothWidths == 0 {
-			it.assume(widths)
+			it.assume(widths &^ isUsed)
 		}
 	}
 }
@@ -99,24 +92,28 @@ func (it *item) native() bool {
 	return it.callers == widthNative
 }
 
+// followsWave reports whether anything in the file, or of PyTorch's that it includes, has the wave's width.
+func (s *source) followsWave() bool {
+	return s.traits&hasTorchWaves != 0 || slices.ContainsFunc(s.items, func(it *item) bool { return it.native() || it.flags&fillsWaves != 0 })
+}
+
 // laneNames is what all files together say of names.
 type laneNames struct {
-	all        *dictionary          // every name that may bear on lanes
-	widths     map[string]laneFlags // for a header that uses a width which only its includer defines
-	owners     map[string]bool      // the classes that have a warpSize of their own
-	properties map[string]bool      // the variables that hold a device's properties
-	locals     map[string]variable  // room for examine to work in
+	all    *dictionary          // every name that may bear on lanes
+	widths map[string]laneFlags // for a header that uses a width which only its includer defines
+	owners map[string]bool      // the classes that have a warpSize of their own
+	locals map[string]variable  // room for examine to work in
 }
 
 func (p *project) laneNames() *laneNames {
-	names := &laneNames{newDictionary(0), map[string]laneFlags{}, map[string]bool{}, p.properties, map[string]variable{}}
+	names := &laneNames{newDictionary(0), map[string]laneFlags{}, map[string]bool{}, map[string]variable{}}
 	for _, name := range slices.Concat([]string{"warpSize", "warp_size", "coalesced_threads"}, attributeGetters, warpAttributes,
-		cubLaneFunctions, torchLaneFunctions, torchReductions, torchShuffles, hipLaneFunctions,
+		cubLaneFunctions, torchLaneFunctions, torchReductions, torchBlockReductions, torchShuffles, hipLaneFunctions,
 		slices.Collect(maps.Keys(warpClasses)), slices.Collect(maps.Keys(nativeWidths))) {
 		names.all.add(name, name)
 	}
 	for _, p := range primitives {
-		names.all.add("__"+p.name, p.name)
+		names.all.add("__"+p[0], p[0])
 	}
 	for _, s := range p.order {
 		for name, sym := range s.symbols {
@@ -150,11 +147,11 @@ func (p *project) decideWidths() {
 			it.assume(widthNative)
 		case it.flags&width32 != 0:
 			it.assume(width32 | shown32)
-		case it.flags != 0 && (it.helper == nil || !it.helper.used):
+		case it.flags != 0 && (it.helper == nil || it.helper.marked&isUsed == 0):
 			unsettled = append(unsettled, it)
 		}
 	}
-	settlePorts(items)
+	p.settlePorts(items)
 	var hosts []*item
 	for _, it := range unsettled {
 		switch isRoot := it.isKernel || it.helper == nil || len(it.launches) > 0; {
@@ -162,7 +159,7 @@ func (p *project) decideWidths() {
 		case it.isFunction && !it.onDevice && len(it.launches) == 0 && it.flags&namesWidth != 0:
 			hosts = append(hosts, it)
 		// A header's callers may be in a file that was not given.
-		case it.file.widths == widthNative && (!isRoot && !IsUnit(it.file.path) || it.file.nativeWarps):
+		case it.file.widths == widthNative && (!isRoot && !IsUnit(it.file.path) || p.opt.NativeWarps):
 			it.assume(widthNative)
 		case isRoot && it.flags&namesWidth != 0:
 			it.assume(width32 | shown32)
@@ -173,21 +170,39 @@ func (p *project) decideWidths() {
 	decideHosts(hosts, items)
 	for _, it := range items {
 		it.reportWidths()
-		if !it.native() && (it.flags&(width32|namesWidth) != 0 || it.callers&(shown32|widthNative) == shown32) && !it.file.isOutput {
-			for _, i := range it.spanning {
-				it.file.roles[i] |= needsWidth | notable
-			}
+		it.assignRoles()
+	}
+}
+
+// assignRoles tells rewrite the item's width. A macro may be defined inside a function, and comes after it.
+func (it *item) assignRoles() {
+	roles := it.file.roles
+	for i := it.start; i < it.end; i++ {
+		if roles[i] &^= followsWave; it.native() {
+			roles[i] |= followsWave
+		}
+	}
+	if it.native() {
+		return
+	}
+	for _, i := range it.widths {
+		roles[i] |= choosesWidth
+	}
+	for _, i := range it.spanning {
+		if (it.flags&(width32|namesWidth) != 0 || it.callers&(shown32|widthNative) == shown32) && !it.file.isOutput {
+			roles[i] |= needsWidth
 		}
 	}
 }
 
-// settlePorts gives the wave's width to the code that prefers it, unless that shares a function with code for 32 lanes.
-func settlePorts(items []*item) {
+// settlePorts gives the wave's width to the code that prefers it, unless that shares a function with code for 32 lanes,
+// or all code is assumed to have 32.
+func (p *project) settlePorts(items []*item) {
 	open := slices.DeleteFunc(slices.Clone(items), func(it *item) bool { return it.flags&(bothWidths|prefersWave) != prefersWave })
 	for again := true; again; {
 		again = false
 		for _, it := range open {
-			if it.callers == 0 && slices.ContainsFunc(it.uses, func(h *helper) bool { return h.marked&shown32 != 0 }) {
+			if it.callers == 0 && (p.opt.assumed&has32Lanes != 0 || slices.ContainsFunc(it.uses, func(h *helper) bool { return h.marked&shown32 != 0 })) {
 				it.assume(width32 | shown32)
 				again = true
 			}
@@ -217,7 +232,7 @@ func decideHosts(hosts, items []*item) {
 		}
 		it.assume(width32)
 		if native != nil {
-			it.file.report(it.first, ruleMixedWidth, fmt.Sprintf("this gives 32, which suits the kernel %s but not %s", fixed.name, native.name),
+			it.file.report(it.evidence(flexible), ruleMixedWidth, fmt.Sprintf("this gives 32, which suits the kernel %s but not %s", fixed.name, native.name),
 				"if it sizes the second, use at::cuda::warp_size() or ask for it behind a ROCm guard")
 		}
 	}
@@ -242,48 +257,25 @@ func (s *source) findItems(names *laneNames) {
 		}
 	}
 	items := s.split()
-	s.examineAll(items, names)
+	examine := func() {
+		for _, it := range items {
+			if s.mayUseLanes(names, it.start, it.end) {
+				it.examine(names)
+				it.publish(names)
+			}
+		}
+	}
+	// A macro or a class can use names that are declared after it, so what was learnt takes a second round.
+	if examine(); slices.ContainsFunc(items, func(it *item) bool { return it.flags != 0 }) {
+		examine()
+	}
 	for _, it := range items {
-		if it.flags != 0 || len(it.launches)+len(it.spins)+len(it.barriers) > 0 {
+		if it.flags != 0 || len(it.launches)+len(it.hazards) > 0 {
 			s.items = append(s.items, it)
 		}
 		if !it.isValue {
 			s.widths |= it.flags & bothWidths
 		}
-		for _, i := range it.widths {
-			s.roles[i] |= choosesWidth
-		}
-	}
-}
-
-// examineAll examines items in order. A macro or a class can use names that are declared after it,
-// so from the first item that does, all are examined again.
-func (s *source) examineAll(items []*item, names *laneNames) {
-	examine := func(it *item) {
-		if s.mayUseLanes(names, it.start, it.end) {
-			it.examine(names)
-			it.publish(names)
-		}
-	}
-	for _, it := range items {
-		examine(it)
-	}
-	again, later := len(items), map[string]bool{}
-	for n, it := range slices.Backward(items) {
-		for i := it.start; i < it.end && len(later) > 0 && again > n; i++ {
-			if s.tokens[i].Kind == cpp.Ident && names.all.mayStart(s.at(i)) && later[s.at(i)] && s.at(i) != it.name {
-				again = n
-			}
-		}
-		if names.owners[it.name] {
-			again = n
-		}
-		if it.name != "" && (it.flags != 0 || len(it.launches) > 0) {
-			later[it.name] = true
-		}
-	}
-	for _, it := range items[again:] {
-		examine(it)
 	}
 }
 
@@ -301,19 +293,4 @@ func (s *source) mayUseLanes(names *laneNames, start, end int) bool {
 		}
 	}
 	return false
-}
-
-// nativeAt returns a function that tells, for tokens in rising order, whether the warp there is the wave.
-func (s *source) nativeAt() func(token int) bool {
-	items := s.items
-	var enclosing []*item // a macro may be defined inside a function
-	return func(token int) bool {
-		for len(items) > 0 && items[0].start <= token {
-			enclosing, items = append(enclosing, items[0]), items[1:]
-		}
-		for len(enclosing) > 0 && enclosing[len(enclosing)-1].end <= token {
-			enclosing = enclosing[:len(enclosing)-1]
-		}
-		return len(enclosing) > 0 && enclosing[len(enclosing)-1].native()
-	}
 }

@@ -148,8 +148,48 @@ var warpSizeSamples = map[string]sample{
 	"shim":                   {text: "#ifdef USE_ROCM\n#define __shfl_sync(m, v, n) «__shfl|gpuext_warp_shfl»(v, n)\n#endif\n__global__ void k() { x[threadIdx.x % 32] = __shfl_sync(~0u, v, 0); }"},
 }
 
+// asWritten keeps the errors that taking C10_WARP_SIZE to be 32 would remove.
+var asWritten = Options{Allow: []string{ruleMixedWidth}}
+
 func TestLanes(t *testing.T)    { checkSamples(t, Options{NativeWarps: true}, laneSamples) }
-func TestWarpSize(t *testing.T) { checkSamples(t, Options{}, warpSizeSamples) }
+func TestWarpSize(t *testing.T) { checkSamples(t, asWritten, warpSizeSamples) }
+
+func TestPortableWidthIsAssumedToBe32(t *testing.T) {
+	const (
+		size  = "«C10_WARP_SIZE|32»"
+		split = "__global__ void k() { x[threadIdx.x / 32] = SIZE; }\n"
+		sum   = "__global__ void sum(at::Half *s) { v = at::native::cuda_utils::BlockReduceSum(v, s); x[threadIdx.x % 32] = v; }\n"
+	)
+	kept, held := strings.Replace(split, "SIZE", "C10_WARP_SIZE", 1), strings.Replace(split, "SIZE", size, 1)
+	checkSamples(t, Options{}, map[string]sample{
+		"rows of 32 threads": {text: "__global__ void k() { for (int d = 1; d < " + size + "; d *= 2) { int u = «__shfl_up_sync|gpuext_warp_shfl_up_sync»(~0u, v, d); if (d <= threadIdx.x) v += u; } }\n" +
+			"void run() { k<<<1, dim3(32, 2)>>>(); }"},
+		"on the host too":         {text: held + "int threads() { return 4 * «at::cuda::warp_size(|int(32»); }"},
+		"through a constant":      {text: "constexpr int W = " + size + ";\n" + strings.Replace(split, "SIZE", "W", 1)},
+		"copied into a ROCm arm":  {text: held + "__global__ void c() {\n#ifdef USE_ROCM\nf(v, " + size + " - 1);\n#else\ng(v, C10_WARP_SIZE - 1);\n#endif\n}"},
+		"no sign of 32":           {text: portable},
+		"beside the wave's":       {text: kept + "__global__ void b(at::Half p) { *y = WARP_BALLOT(p); }", findings: "1:mixed-warp-width"},
+		"compared in an #if":      {text: kept + "#if C10_WARP_SIZE == 64\n#define STEPS 6\n#endif", findings: "1:mixed-warp-width"},
+		"beside PyTorch's scan":   {text: kept + "#include <ATen/«cuda|hip»/ScanUtils.cuh>", findings: "1:mixed-warp-width"},
+		"beside a macro for ROCm": {text: kept + "#ifdef USE_ROCM\n#define ROWS (256 / C10_WARP_SIZE)\n#endif", findings: "1:mixed-warp-width"},
+
+		// PyTorch's block reductions give 0 in a block that is smaller than a wave.
+		"block of four warps": {text: sum + "void run() { sum<<<1, 128>>>(); }"},
+		"block of one warp":   {text: sum + "void run() { sum<<<1, 32>>>(); }", findings: "2:mixed-warp-width"},
+		"block of the width":  {text: sum + "void run() { sum<<<1, C10_WARP_SIZE>>>(); }", findings: "2:mixed-warp-width"},
+	})
+}
+
+func TestTorchsReductionsNeedNoQualifier(t *testing.T) {
+	const head = "#include <ATen/native/cuda/block_reduce.cuh>\nusing namespace at::native::cuda_utils;\n"
+	for call, want := range map[string]string{
+		"WarpReduceSum(v)": "3:mixed-warp-width", "WarpReduceMax<float>(v)": "3:mixed-warp-width", "WarpReduce(v, op)": "3:mixed-warp-width",
+		"BlockReduceSum(v, s)": "4:mixed-warp-width", "BlockReduce(storage).Sum(v)": "",
+	} {
+		src := head + "__global__ void k() { x[threadIdx.x / 32] = " + call + "; }\nvoid run() { k<<<1, " + map[bool]string{true: "32", false: "64"}[call[0] == 'B'] + ">>>(); }"
+		equal(t, call, brief(translate(t, "a.cu", src, Options{}).Findings), want)
+	}
+}
 
 func TestWidthFromADefine(t *testing.T) {
 	const fallback = "#ifndef WARP_SIZE\n#define WARP_SIZE 32\n#endif\n"
@@ -162,14 +202,14 @@ func TestWidthFromADefine(t *testing.T) {
 func TestLauncherOfTwoWidths(t *testing.T) {
 	for value, want := range map[string]string{"v": "warning", "__shfl_sync(~0u, v, 0)": "error"} {
 		src := "__global__ void k() { x[threadIdx.x / 32] = " + value + "; }\nvoid run() { k<<<1, 4 * C10_WARP_SIZE>>>(); }"
-		equal(t, value, severities(translate(t, "a.cu", src, Options{}).Findings), "2:mixed-warp-width:"+want)
+		equal(t, value, severities(translate(t, "a.cu", src, asWritten).Findings), "2:mixed-warp-width:"+want)
 	}
 }
 
 func TestTileOf32IsNoWarp(t *testing.T) {
 	for value, want := range map[string]string{"v": "warning", "__shfl_sync(~0u, v, 0)": "error"} {
 		src := "#define PER_PIXEL 32\n__global__ void k() { x[threadIdx.x / PER_PIXEL + c * C10_WARP_SIZE] = " + value + "; }"
-		equal(t, value, severities(translate(t, "a.cu", src, Options{}).Findings), "2:mixed-warp-width:"+want)
+		equal(t, value, severities(translate(t, "a.cu", src, asWritten).Findings), "2:mixed-warp-width:"+want)
 	}
 }
 
@@ -182,7 +222,7 @@ func TestSignsOf32Lanes(t *testing.T) {
 		"n = __ballot_sync(~0u, p) == ~0ull;": false, "n = __ballot_sync(~0u, p) == 0;": false,
 	} {
 		src := "#define ALL (0xFFFFFFFFu)\n__global__ void k() { x[C10_WARP_SIZE] = 0; " + code + " }"
-		equal(t, code, brief(translate(t, "a.cu", src, Options{}).Findings), map[bool]string{true: "2:mixed-warp-width"}[mixed])
+		equal(t, code, brief(translate(t, "a.cu", src, asWritten).Findings), map[bool]string{true: "2:mixed-warp-width"}[mixed])
 	}
 }
 
@@ -204,7 +244,7 @@ func TestMasksCutTo32Bits(t *testing.T) {
 			"int any = @ != 0;": false, "int n = @ ? 1 : 2;": false, "unsigned high = @ >> 32;": false, "auto m = @; f(__popc(m >> 32));": false,
 		} {
 			src := helpers + "__device__ unsigned k(at::Half p, unsigned *__restrict__ narrow, uint64_t *wide) { int w = threadIdx.x / C10_WARP_SIZE; " + strings.ReplaceAll(use, "@", ballot) + " }"
-			equal(t, src, brief(translate(t, "a.cu", src, Options{}).Findings), map[bool]string{true: "3:mixed-warp-width"}[cut])
+			equal(t, src, brief(translate(t, "a.cu", src, asWritten).Findings), map[bool]string{true: "3:mixed-warp-width"}[cut])
 		}
 	}
 }
@@ -243,8 +283,8 @@ func TestWidthsCrossIncludes(t *testing.T) {
 		"included, not used":   {map[string]string{"a.cu": strings.Replace(native, "down", "up", 1), "h.cuh": helper}, "warp", ""},
 	} {
 		dir := writeFiles(t, t.TempDir(), c.files)
-		plan := tree(t, Options{IncludeDirs: []string{filepath.Join(dir, "inc")}}, dir)
-		equal(t, name, brief(plan.Findings()), c.findings)
+		plan := tree(t, Options{IncludeDirs: []string{filepath.Join(dir, "inc")}, Allow: asWritten.Allow}, dir)
+		equal(t, name, brief(plan.Findings), c.findings)
 		if text := output(t, plan, "h_hip.cuh"); !strings.Contains(withoutPrelude(text), "gpuext_"+c.prefix+"_shfl_down_sync") {
 			t.Errorf("%s: want %s in\n%s", name, c.prefix, text)
 		}

@@ -50,8 +50,15 @@ func (s *source) omittedWidth(i int) (end int, rest []string) {
 	if all == nil || s.at(i+1) != "<" {
 		return 0, nil
 	}
-	if end, count := s.arguments(i + 1); count < len(all) && all[count] != "" {
-		return end, all[count:]
+	count := 1
+	for depth, j := 1, s.next(i+2, ",", "<", ">"); j >= 0 && j < i+reach; j = s.next(j+1, ",", "<", ">") {
+		if depth += map[string]int{"<": 1, ">": -1}[s.at(j)]; depth == 1 && s.at(j) == "," {
+			count++
+		} else if depth == 0 && count < len(all) && all[count] != "" {
+			return j, all[count:]
+		} else if depth == 0 {
+			break
+		}
 	}
 	return 0, nil
 }
@@ -61,9 +68,10 @@ var cubLaneFunctions = append([]string{"LaneId", "WarpId", "LaneMaskLt", "LaneMa
 
 // The functions of PyTorch's that follow the wave on ROCm.
 var (
-	torchLaneFunctions = []string{"WARP_BALLOT", "WARP_ACTIVE_MASK", "getLaneId", "getLaneMaskLt", "getLaneMaskLe", "getLaneMaskGt", "getLaneMaskGe"}
-	torchReductions    = []string{"WarpReduceSum", "WarpReduceMax", "WarpReduce"}
-	torchShuffles      = []string{"WARP_SHFL", "WARP_SHFL_UP", "WARP_SHFL_DOWN"} // WARP_SHFL_XOR keeps to its half of a wave
+	torchLaneFunctions   = []string{"WARP_BALLOT", "WARP_ACTIVE_MASK", "getLaneId", "getLaneMaskLt", "getLaneMaskLe", "getLaneMaskGt", "getLaneMaskGe"}
+	torchReductions      = []string{"WarpReduceSum", "WarpReduceMax", "WarpReduce"}
+	torchBlockReductions = []string{"BlockReduceSum", "BlockReduceMax", "BlockReduce"}
+	torchShuffles        = []string{"WARP_SHFL", "WARP_SHFL_UP", "WARP_SHFL_DOWN"} // WARP_SHFL_XOR keeps to its half of a wave
 )
 
 // hipLaneFunctions are those of HIP and its compiler that number the lanes of the whole wave.
@@ -75,19 +83,13 @@ func (s *source) isLaneNumber(i int) bool {
 	return s.at(i) == "__lane_id" || strings.HasSuffix(s.at(i), "mbcnt_hi") && s.is(i+2, "~", "-", "0xffffffff", "0xffffffffu")
 }
 
-// closer returns the ")" of the call at i.
-func (s *source) closer(i int) int {
-	end, _ := s.arguments(i + 1)
-	return end
-}
-
 // keepTo32Lanes gives the width 32 to the call at i, of a function that spans the wave.
 func (s *source) keepTo32Lanes(i int) {
 	switch name := s.at(i); {
 	case isPrimitive(name):
-		s.replace(i, s.need(primitiveByName[name[2:]], false))
-	case s.closer(i) == 0:
-		s.reportWrong(i, ruleMixedWidth, name+" spans the wave, in code for 32 lanes", "keep it to 32 lanes")
+		s.replace(i, s.supplyPrimitive(name[2:], i))
+	case s.closer(i) < 0:
+		s.reportAs(Error, i, ruleMixedWidth, name+" spans the wave, in code for 32 lanes", "keep it to 32 lanes")
 	case s.isLaneNumber(i):
 		s.insert(i, "(")
 		s.replace(s.closer(i), ") & 31)")
@@ -109,24 +111,25 @@ func (s *source) keepsToWarp(i int) bool {
 func (s *source) libraryLanes(i int) laneFlags {
 	called, torch := s.at(i+1) == "(", s.traits&usesTorch != 0
 	ofCUB := s.inAnyCUB(i) || s.traits&opensCUB != 0 && s.at(i-1) != "::"
-	_, omitted := s.omittedWidth(i)
-	switch {
+	// After a using-directive, PyTorch's reductions differ from CUB's classes by their names, or by taking an operator.
+	ofTorch := torch && s.at(i-2) == "cuda_utils" || s.traits&hasTorchWaves != 0 && (!strings.HasSuffix(s.at(i), "Reduce") || len(s.arguments(i)) > 1)
+	switch _, omitted := s.omittedWidth(i); {
 	case called && s.declares(i):
 	case s.is(i+1, "(", "<") && s.is(i, cubLaneFunctions...) && ofCUB, ofCUB && omitted != nil,
-		called && torch && s.is(i, torchLaneFunctions...), torch && s.is(i, torchReductions...) && s.at(i-2) == "cuda_utils":
+		called && torch && s.is(i, torchLaneFunctions...), ofTorch && s.is(i, torchReductions...):
 		return widthNative
+	case ofTorch && s.is(i, torchBlockReductions...):
+		return flexible | prefersWave | fillsWaves
 	case called && s.is(i, hipLaneFunctions...) && s.keepsToWarp(i):
 	case called && strings.HasSuffix(s.at(i), "mbcnt_lo") && s.at(s.closer(i)+1) == ")" && s.isLaneNumber(s.opener(s.closer(i)+1)-1):
 	case called && s.isLaneNumber(i) && s.arms[i] == rocmOnly:
 		return flexible | spansUnlessFixed | prefersWave | numbersLanes
 	case called && s.is(i, hipLaneFunctions...):
 		return widthNative | spansHalves
-	case called && torch && s.is(i, torchShuffles...):
-		if _, count := s.arguments(i + 1); count == 2 && s.at(i) == "WARP_SHFL" {
-			return flexible | spansUnlessFixed | prefersWave
-		} else if count == 2 {
-			return flexible | spansUnlessFixed
-		}
+	case torch && s.at(i) == "WARP_SHFL" && len(s.arguments(i)) == 2:
+		return flexible | spansUnlessFixed | prefersWave
+	case torch && s.is(i, torchShuffles...) && len(s.arguments(i)) == 2:
+		return flexible | spansUnlessFixed
 	}
 	return 0
 }

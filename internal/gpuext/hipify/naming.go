@@ -7,15 +7,6 @@ import (
 	"strings"
 )
 
-// folderName returns the output folder for a folder under root.
-func folderName(root, dir string, keepNames bool) string {
-	rel, _ := filepath.Rel(root, dir)
-	if keepNames {
-		return rel
-	}
-	return hipSpelling.Replace(rel)
-}
-
 // outputName names a file as PyTorch's hipify does for an extension: .cu becomes .hip and "cuda" becomes "hip",
 // and a file that changes but would keep its path gets "_hip". One that neither changes nor moves keeps its name.
 func outputName(rel string, changed bool) string {
@@ -38,35 +29,22 @@ func outputName(rel string, changed bool) string {
 // name gives each source its output's name, and points includes at those names.
 func (p *project) name(root string, sources []*source) error {
 	rel := func(s *source) string { return strings.TrimLeft(s.path[len(root):], string(filepath.Separator)) }
-	includers := map[*source][]*source{}
 	for _, s := range sources {
-		if s.name = rel(s); !p.opt.KeepNames {
-			s.name = outputName(s.name, s.changed())
-		}
-		for _, inc := range s.includes {
-			includers[inc.header] = append(includers[inc.header], s)
-		}
+		s.name = rel(s)
 	}
 	if p.opt.KeepNames {
 		return nil
 	}
-
-	// Following a renamed header changes a file, which may rename it in turn.
-	followed := map[*source]bool{}
-	follow := func(s *source, header *source) bool {
-		return slices.ContainsFunc(s.includes, func(inc include) bool { return inc.header == header && p.newSpelling(root, s, inc) != "" })
-	}
-	for pending := slices.Clone(sources); len(pending) > 0; {
-		header := pending[len(pending)-1]
-		pending = pending[:len(pending)-1]
-		for _, s := range includers[header] {
-			if !followed[s] && header.name != rel(header) && follow(s, header) {
-				followed[s], s.name = true, outputName(rel(s), true)
-				pending = append(pending, s)
+	// Following a renamed header changes a file, which may rename it in turn. Headers come first, so only a cycle takes more rounds.
+	for again := true; again; {
+		again = false
+		for _, s := range p.order {
+			if s.selected && s.name == rel(s) {
+				s.name = outputName(s.name, s.changed() || slices.ContainsFunc(s.includes, func(inc include) bool { return p.newSpelling(root, s, inc) != "" }))
+				again = again || s.name != rel(s)
 			}
 		}
 	}
-
 	owners := map[string]*source{}
 	for _, s := range sources {
 		if other := owners[s.name]; other != nil {
@@ -96,7 +74,7 @@ func (p *project) newSpelling(root string, s *source, inc include) string {
 	}
 	base := inc.base
 	if within(root, base) {
-		base = filepath.Join(root, folderName(root, base, false))
+		base = filepath.Join(root, hipSpelling.Replace(base[len(root):]))
 	}
 	target := filepath.Join(root, inc.header.name)
 	name, err := filepath.Rel(base, target)

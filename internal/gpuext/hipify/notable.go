@@ -14,9 +14,13 @@ type role uint8
 
 const (
 	notable      role = 1 << iota // a name that some rule of scan's or rewrite's may be about
-	choosesWidth                  // it asks for the size of a warp, and translation chooses the answer
+	choosesWidth                  // it asks for the size of a warp, and must get 32
 	needsWidth                    // it is a warp function of HIP's or PyTorch's that must be kept to 32 lanes
+	ownHeader                     // it names a header of the project
+	followsWave                   // it is in code whose warp is the whole wave
 )
+
+func (s *source) isNative(i int) bool { return s.roles[i]&followsWave != 0 }
 
 // ruleNames are the names that rules are about, apart from the table's and those that start with an underscore.
 // The tests translate every sample with all names notable too, which shows one that is missing here.

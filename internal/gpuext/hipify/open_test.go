@@ -40,8 +40,8 @@ func TestFindingsOfOpenCases(t *testing.T) {
 		}
 		equal(t, "the project's own __stcg", output(t, plan, "fragment/body.cuh"), readFile(t, openCases, "fragment/body.cuh"))
 	}
-	for arch, want := range map[string]string{"gfx90a": "3:shared-memory", "gfx942": "3:shared-memory 2:texture", "gfx950": "2:texture"} {
-		equal(t, arch, brief(tree(t, Options{Archs: []string{arch}}, openCases+"/func_attr.cu", openCases+"/tex.cu").Findings()), want)
+	for arch, want := range map[string]string{"gfx90a": "3:shared-memory", "gfx942": "3:shared-memory 2:texture", "gfx950": "2:texture", "gfx1153": "3:shared-memory", "gfx1250": "2:texture"} {
+		equal(t, arch, brief(tree(t, Options{Archs: []string{arch}}, openCases+"/func_attr.cu", openCases+"/tex.cu").Findings), want)
 	}
 }
 
@@ -200,7 +200,8 @@ var suppliedSamples = map[string]sample{
 	"more than a qualifier": {text: "#ifdef «__CUDA_ARCH__|__HIP_DEVICE_COMPILE__»\n#define BOTH __device__\n#define FAST 1\n#endif"},
 	"reduce":                {text: "#include <«cooperative_groups/reduce.h|hip/hip_cooperative_groups.h»>"},
 	"casts": {text: "«cudaFuncSetCacheConfig|hipFuncSetCacheConfig»(«|(const void *)»k<A, B>, c); «cudaFuncSetAttribute|hipFuncSetAttribute»((void *)k, a, 1);\n" +
-		"«cudaFuncGetAttributes|hipFuncGetAttributes»(&a, «|(const void *)»&k);"},
+		"«cudaFuncGetAttributes|hipFuncGetAttributes»(&a, «|(const void *)»&k);\n" +
+		"«cudaLaunchKernel|hipLaunchKernel»(n < 2 ? «|(const void *)»k<1, 2> : n < 4 ? «|(const void *)»k<3, 4> : «|(const void *)»k<5, 6>, g, b, a, 0, s);"},
 }
 
 func TestOwnLoadTemplateIsNotRivalled(t *testing.T) {
@@ -208,6 +209,10 @@ func TestOwnLoadTemplateIsNotRivalled(t *testing.T) {
 		out := translate(t, "a.cu", own+"nv_bfloat16 x = __ldg(p);", Options{})
 		equal(t, own, strings.Contains(string(out.Text), "gpuext_bfloat<"), want)
 	}
+}
+
+func TestMinThatAMacroNamesKeepsItsType(t *testing.T) {
+	equal(t, "supplied", strings.Contains(string(translate(t, "a.cu", "#define LEAST min\n", Options{}).Text), "GPUEXT_HOST_MIN_MAX"), true)
 }
 
 func TestSupplies(t *testing.T) { checkSamples(t, Options{}, suppliedSamples) }

@@ -25,10 +25,10 @@ func TestAgainstPyTorch(t *testing.T) {
 				dir := e.Copy(t)
 				// These are libraries for the CPU, many times the size of all the rest.
 				et.Must(t, errors.Join(os.RemoveAll(dir+"/gsplat/cuda/csrc/third_party"), os.RemoveAll(dir+"/third_party")))
-				plan := tree(t, Options{Torch: torch, IncludeDirs: []string{filepath.Join(dir, e.Include)}}, dir)
-				equal(t, "findings", brief(plan.Findings()), "")
-				built := tree(t, Options{Torch: torch, IncludeDirs: []string{filepath.Join(dir, e.Include)}, Defines: []string{"USE_ROCM"}, AllDefines: true}, dir)
-				equal(t, "findings of a build", brief(built.Findings()), "")
+				plan := tree(t, Options{Torch: torch.itself, IncludeDirs: []string{filepath.Join(dir, e.Include)}}, dir)
+				equal(t, "findings", brief(plan.Findings), "")
+				built := tree(t, Options{Torch: torch.itself, IncludeDirs: []string{filepath.Join(dir, e.Include)}, Defines: []string{"USE_ROCM"}, AllDefines: true}, dir)
+				equal(t, "findings of a build", brief(built.Findings), "")
 				peer := et.RunPeer(t, convention, "chevrons", dir, e.Include)
 
 				c := comparison{t: t, kinds: map[string]int{}}
@@ -44,7 +44,7 @@ func TestAgainstPyTorch(t *testing.T) {
 
 				out := t.TempDir()
 				write(t, plan, out)
-				for _, file := range tree(t, Options{Torch: torch}, out).Files {
+				for _, file := range tree(t, Options{Torch: torch.itself}, out).Files {
 					if string(file.Text) != string(file.Original) || filepath.Join(out, file.Name) != file.Source {
 						t.Errorf("a second pass changes %s", file.Name)
 					}
@@ -99,7 +99,7 @@ func (c *comparison) text(file Output, peerText string) {
 		if kind := classify(ours, i, strings.Join(mine, ""), strings.Join(peer, "")); kind != "" {
 			c.kinds[kind]++
 		} else {
-			c.t.Errorf("%s:%d: %s is %s for PyTorch", file.Name, indexLines(ours.text).line(ours.tokens[i].Pos), mine, peer)
+			c.t.Errorf("%s:%d: %s is %s for PyTorch", file.Name, ours.lineAt(ours.tokens[i].Pos), mine, peer)
 		}
 	}
 }

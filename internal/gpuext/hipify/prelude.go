@@ -3,7 +3,9 @@ package hipify
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
@@ -13,13 +15,12 @@ const (
 	preludeEnd   = "#line 1"
 )
 
-// A primitive is one of CUDA's warp functions, rebuilt from what every release of HIP has.
-// In its code, $ is the prefix of its name, WIDTH the lanes of a warp, and MASK and BITS the
-// types that take and return a set of lanes.
-type primitive struct {
-	name  string
-	needs []string
-	code  string
+// A supply is something of CUDA's that HIP lacks, or has with another meaning. The prelude defines it as gpuext_ and its name,
+// after the other supplies that its code names.
+type supply struct {
+	name, code string
+	internal   bool // CUDA has no function of this name
+	forHost    bool
 }
 
 // words lets a shuffle move any type, as CUDA's overloads for half and bfloat16 do.
@@ -31,25 +32,25 @@ const words = `template <class T, class F> __device__ inline T $words(T v, F mov
   return v;
 }`
 
-// primitives are in the order of their needs.
-var primitives = func() []primitive {
-	list := []primitive{
-		{"words", nil, words},
-		{"mask", nil, ""},
-		{"ballot_sync", []string{"mask"}, ""},
-		{"any_sync", []string{"ballot_sync"}, `__device__ inline int $any_sync(MASK mask, int p) { return $ballot_sync(mask, p) != 0; }`},
-		{"all_sync", []string{"ballot_sync"}, `__device__ inline int $all_sync(MASK mask, int p) { return $ballot_sync(mask, !p) == 0; }`},
-		{"uni_sync", []string{"ballot_sync"}, `__device__ inline int $uni_sync(MASK mask, int p) { return !$ballot_sync(mask, p) || !$ballot_sync(mask, !p); }`},
-		{"activemask", []string{"ballot_sync"}, `__device__ inline BITS $activemask() { return $ballot_sync(~0u, 1); }`},
-		{"ballot", []string{"ballot_sync"}, `__device__ inline BITS $ballot(int p) { return $ballot_sync(~0u, p); }`},
-		{"any", []string{"any_sync"}, `__device__ inline int $any(int p) { return $any_sync(~0u, p); }`},
-		{"all", []string{"all_sync"}, `__device__ inline int $all(int p) { return $all_sync(~0u, p); }`},
+// primitives are CUDA's warp functions, rebuilt from what every release of HIP has, for either meaning of "warp".
+// In their code, $ is the prefix of a name, WIDTH the lanes of a warp, and MASK and BITS the types that take and return a set of lanes.
+var primitives = func() [][2]string {
+	list := [][2]string{
+		{"words", words},
+		{"ballot_sync", `__device__ inline BITS $ballot_sync(MASK mask, int p) VOTE`},
+		{"any_sync", `__device__ inline int $any_sync(MASK mask, int p) { return $ballot_sync(mask, p) != 0; }`},
+		{"all_sync", `__device__ inline int $all_sync(MASK mask, int p) { return $ballot_sync(mask, !p) == 0; }`},
+		{"uni_sync", `__device__ inline int $uni_sync(MASK mask, int p) { return !$ballot_sync(mask, p) || !$ballot_sync(mask, !p); }`},
+		{"activemask", `__device__ inline BITS $activemask() { return $ballot_sync(~0u, 1); }`},
+		{"ballot", `__device__ inline BITS $ballot(int p) { return $ballot_sync(~0u, p); }`},
+		{"any", `__device__ inline int $any(int p) { return $any_sync(~0u, p); }`},
+		{"all", `__device__ inline int $all(int p) { return $all_sync(~0u, p); }`},
 		// CUB's votes take the mask last.
-		{"WARP_BALLOT", []string{"ballot_sync"}, `__device__ inline BITS $WARP_BALLOT(int p, MASK mask) { return $ballot_sync(mask, p); }`},
-		{"WARP_ANY", []string{"any_sync"}, `__device__ inline int $WARP_ANY(int p, MASK mask) { return $any_sync(mask, p); }`},
-		{"WARP_ALL", []string{"all_sync"}, `__device__ inline int $WARP_ALL(int p, MASK mask) { return $all_sync(mask, p); }`},
+		{"WARP_BALLOT", `__device__ inline BITS $WARP_BALLOT(int p, MASK mask) { return $ballot_sync(mask, p); }`},
+		{"WARP_ANY", `__device__ inline int $WARP_ANY(int p, MASK mask) { return $any_sync(mask, p); }`},
+		{"WARP_ALL", `__device__ inline int $WARP_ALL(int p, MASK mask) { return $all_sync(mask, p); }`},
 		// A wave's lanes run in step, so all that is left to do is to order their memory accesses.
-		{"syncwarp", nil, `__device__ inline void $syncwarp(unsigned long long = 0) {
+		{"syncwarp", `__device__ inline void $syncwarp(unsigned long long = 0) {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
@@ -64,11 +65,11 @@ var primitives = func() []primitive {
 		body := fmt.Sprintf("T v, N n, int width = WIDTH) {\n  return $words(v, [=](int x) { return __%s(x, (unsigned)n & (%s - 1), width); });\n}", name, limit)
 		// Every type is deduced, so that an overload of the user's own is never a better match for the mask or the lane alone.
 		list = append(list,
-			primitive{name, []string{"words"}, "template <class T, class N> __device__ inline T $" + name + "(" + body},
-			primitive{name + "_sync", []string{"words"}, "template <class M, class T, class N> __device__ inline T $" + name + "_sync(M, " + body})
+			[2]string{name, "template <class T, class N> __device__ inline T $" + name + "(" + body},
+			[2]string{name + "_sync", "template <class M, class T, class N> __device__ inline T $" + name + "_sync(M, " + body})
 	}
 	list = append(list,
-		primitive{"match_any_sync", []string{"words", "ballot_sync"}, `template <class T> __device__ inline BITS $match_any_sync(MASK mask, T v) {
+		[2]string{"match_any_sync", `template <class T> __device__ inline BITS $match_any_sync(MASK mask, T v) {
   BITS same = $ballot_sync(mask, 1);
   $words(v, [&](int x) {
     for (int i = 0; i < WIDTH; i++) if (__shfl(x, i, WIDTH) != x) same &= ~((BITS)1 << i);
@@ -76,13 +77,13 @@ var primitives = func() []primitive {
   });
   return same;
 }`},
-		primitive{"match_all_sync", []string{"match_any_sync"}, `template <class T> __device__ inline BITS $match_all_sync(MASK mask, T v, int *all) {
+		[2]string{"match_all_sync", `template <class T> __device__ inline BITS $match_all_sync(MASK mask, T v, int *all) {
   BITS lanes = $ballot_sync(mask, 1);
   *all = $match_any_sync(mask, v) == lanes;
   return *all ? lanes : 0;
 }`})
 	for _, op := range [][2]string{{"add", "r + x"}, {"min", "x < r ? x : r"}, {"max", "x > r ? x : r"}, {"and", "r & x"}, {"or", "r | x"}, {"xor", "r ^ x"}} {
-		list = append(list, primitive{"reduce_" + op[0] + "_sync", []string{"ballot_sync"}, fmt.Sprintf(
+		list = append(list, [2]string{"reduce_" + op[0] + "_sync", fmt.Sprintf(
 			`template <class T> __device__ inline auto $reduce_%s_sync(MASK mask, T v) -> decltype(+v) {
   BITS others = $ballot_sync(mask, 1) & ~((BITS)1 << (__lane_id() & (WIDTH - 1)));
   auto r = +v;
@@ -96,46 +97,49 @@ var primitives = func() []primitive {
 	return list
 }()
 
-// A laneModel is one meaning of "warp". It supplies the primitives that have no code of their own.
-type laneModel struct {
-	prefix  string
-	replace *strings.Replacer
-	code    map[string]string
+// laneModels are the two meanings of "warp", by the prefix of their functions.
+var laneModels = map[string]*strings.Replacer{
+	// Each half of a 64-lane wave is a warp of its own.
+	"warp_": strings.NewReplacer("$", "gpuext_warp_", "WIDTH", "32", "MASK", "unsigned", "BITS", "unsigned",
+		"VOTE", "{\n  return (unsigned)(__ballot(p) >> (__lane_id() & 32)) & mask;\n}"),
+	// The warp is the wave.
+	"wave_": strings.NewReplacer("$", "gpuext_wave_", "WIDTH", "warpSize", "MASK", "gpuext_wave_mask", "BITS", "unsigned long long",
+		"VOTE", "{ return __ballot(p) & mask.bits; }"),
 }
 
-func newLaneModel(prefix, width, mask, bits string, code map[string]string) *laneModel {
-	return &laneModel{prefix, strings.NewReplacer("$", prefix, "WIDTH", width, "MASK", mask, "BITS", bits), code}
-}
+// waveMask lets CUDA's 0xffffffff still mean every lane.
+const waveMask = `struct gpuext_wave_mask {
+  unsigned long long bits;
+  template <class T> __device__ gpuext_wave_mask(T m) : bits(sizeof(T) > 4 ? m : ~(unsigned)m ? (unsigned)m : ~0ull) {}
+};`
 
-var (
-	// In warpModel each half of a 64-lane wave is a warp of its own.
-	warpModel = newLaneModel("gpuext_warp_", "32", "unsigned", "unsigned", map[string]string{
-		"ballot_sync": `__device__ inline unsigned $ballot_sync(unsigned mask, int p) {
-  return (unsigned)(__ballot(p) >> (__lane_id() & 32)) & mask;
-}`})
-	// In waveModel the warp is the wave, and CUDA's 0xffffffff still means all of it.
-	waveModel = newLaneModel("gpuext_wave_", "warpSize", "gpuext_wave_mask", "unsigned long long", map[string]string{
-		"mask": `struct $mask {
-  BITS bits;
-  template <class T> __device__ $mask(T m) : bits(sizeof(T) > 4 ? m : ~(unsigned)m ? (unsigned)m : ~0ull) {}
-};`,
-		"ballot_sync": `__device__ inline BITS $ballot_sync(MASK mask, int p) { return __ballot(p) & mask.bits; }`})
-)
+// supplies returns all that a prelude may define, in order and by name.
+var supplies = sync.OnceValues(func() ([]supply, map[string]*supply) {
+	list := []supply{{name: "card", internal: true}, {name: "wave_mask", internal: true, code: waveMask}}
+	for _, prefix := range []string{"warp_", "wave_"} {
+		for _, p := range primitives {
+			list = append(list, supply{name: prefix + p[0], internal: true, code: laneModels[prefix].Replace(p[1])})
+		}
+	}
+	list = append(list, otherSupplies()...)
+	byName := map[string]*supply{}
+	for i := range list {
+		byName[list[i].name] = &list[i]
+	}
+	return list, byName
+})
+
+func supplyNamed(name string) *supply {
+	_, byName := supplies()
+	return byName[name]
+}
 
 // typeParameter matches names that a project may have taken for macros, and that the prelude spells as reserved ones.
 var typeParameter = regexp.MustCompile(`\b[TFGMNPU]\b`)
 
-var primitiveByName = func() map[string]*primitive {
-	byName := map[string]*primitive{}
-	for i, p := range primitives {
-		byName[p.name] = &primitives[i]
-	}
-	return byName
-}()
-
+// isPrimitive reports whether a name is that of a warp function. The supplies warp_words and warp_attribute stand for none.
 func isPrimitive(name string) bool {
-	rest, ok := strings.CutPrefix(name, "__")
-	return ok && rest != "words" && rest != "mask" && primitiveByName[rest] != nil
+	return strings.HasPrefix(name, "__") && name != "__words" && name != "__attribute" && supplyNamed("warp_"+name[2:]) != nil
 }
 
 // isOldPrimitive reports whether a primitive has one of CUDA's old names, without _sync, which are HIP's present ones.
@@ -143,37 +147,35 @@ func isOldPrimitive(name string) bool {
 	return !strings.HasSuffix(name, "_sync") && name != "__syncwarp" && name != "__activemask"
 }
 
-// primitive returns the warp function of CUDA that token i names, or nil.
-func (s *source) primitive(i int) *primitive {
+// isCUDAPrimitive reports whether token i names a warp function of CUDA's.
+func (s *source) isCUDAPrimitive(i int) bool {
 	name := s.at(i)
 	if !isPrimitive(name) || s.symbols[name].own || s.is(i-1, ".", "->", "##") || s.at(i+1) == "##" {
-		return nil
+		return false
 	}
 	// The standard library has variables with the old names.
-	if isOldPrimitive(name) && (s.traits&writtenForHIP != 0 || s.arms[i] == rocmOnly || s.at(i+1) != "(" && s.kind(i+1) != cpp.End) {
-		return nil
-	}
-	return primitiveByName[name[2:]]
+	return !isOldPrimitive(name) || s.traits&writtenForHIP == 0 && s.arms[i] != rocmOnly && (s.at(i+1) == "(" || s.kind(i+1) == cpp.End)
 }
 
-// need has the prelude define a primitive for one of the two widths, and returns its name there.
-func (s *source) need(p *primitive, native bool) string {
-	name := warpModel.prefix + p.name
-	if native {
-		name = waveModel.prefix + p.name
+// supplyPrimitive supplies a primitive with the width of the code at token i.
+func (s *source) supplyPrimitive(name string, i int) string {
+	if s.isNative(i) {
+		return s.supply("wave_" + name)
 	}
-	s.define(name)
-	for _, other := range p.needs {
-		s.need(primitiveByName[other], native)
-	}
-	return name
+	return s.supply("warp_" + name)
 }
 
-func (s *source) define(name string) {
-	if s.needs == nil {
-		s.needs = map[string]bool{}
+var suppliedName = regexp.MustCompile(`gpuext_(\w+)`)
+
+// supply has the prelude define something and what that needs, and returns its name there.
+func (s *source) supply(name string) string {
+	if d := supplyNamed(name); d != nil && !slices.Contains(s.needs, name) {
+		s.needs = append(s.needs, name)
+		for _, other := range suppliedName.FindAllStringSubmatch(d.code, -1) {
+			s.supply(other[1])
+		}
 	}
-	s.needs[name] = true
+	return "gpuext_" + name
 }
 
 // hoistPreludes gives the prelude of a file that is included inside braces to its includers.
@@ -181,8 +183,8 @@ func (p *project) hoistPreludes() {
 	for _, s := range p.order {
 		for _, inc := range s.includes {
 			if inc.header != nil && inc.header.nested {
-				for name := range inc.header.needs {
-					s.define(name)
+				for _, name := range inc.header.needs {
+					s.supply(name)
 				}
 			}
 		}
@@ -197,24 +199,16 @@ func (s *source) prelude() string {
 		return ""
 	}
 	var host, device strings.Builder
-	write := func(to *strings.Builder, name, code string) {
-		fmt.Fprintf(to, "#ifndef %s\n#define %[1]s\n%s\n#endif\n", strings.ToUpper(name), typeParameter.ReplaceAllString(code, "_${0}p"))
-	}
-	if s.needs["gpuext_card"] {
-		write(&device, "gpuext_card", s.archPrelude())
-	}
-	for _, model := range []*laneModel{warpModel, waveModel} {
-		for _, p := range primitives {
-			if code := p.code + model.code[p.name]; code != "" && s.needs[model.prefix+p.name] {
-				write(&device, model.prefix+p.name, model.replace.Replace(code))
-			}
+	all, _ := supplies()
+	for _, d := range all {
+		to := &device
+		if d.forHost {
+			to = &host
+		} else if d.name == "card" {
+			d.code = s.archPrelude()
 		}
-	}
-	for _, f := range supplies {
-		if name := "gpuext_" + f.name; s.needs[name] && f.forHost {
-			write(&host, name, f.code)
-		} else if s.needs[name] {
-			write(&device, name, f.code)
+		if slices.Contains(s.needs, d.name) {
+			fmt.Fprintf(to, "#ifndef GPUEXT_%s\n#define GPUEXT_%[1]s\n%s\n#endif\n", strings.ToUpper(d.name), typeParameter.ReplaceAllString(d.code, "_${0}p"))
 		}
 	}
 	body := "#include <" + runtimeHeader + ">\n" + device.String()

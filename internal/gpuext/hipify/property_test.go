@@ -117,8 +117,8 @@ void run(void (*kernel)(int *)) {
 		if plain := n%6 < 4 && n%5 != 0; plain && (len(out.Findings) > 0 || len(out.Native) > 0) {
 			t.Errorf("plain CUDA has findings %v or notes %v:\n%s", out.Findings, out.Native, src)
 		}
-		if errs := errorsOf(out.Findings); len(errs) > 0 && n%6 < 4 && !strings.Contains(src, "__ballot(") {
-			t.Errorf("shuffles that are ported by hand can be kept to 32 lanes, but there are errors %v:\n%s", errs, src)
+		if errs := errorsOf(out.Findings); len(errs) > 0 && !strings.Contains(src, "__ballot(") {
+			t.Errorf("shuffles and C10_WARP_SIZE can be kept to 32 lanes, but there are errors %v:\n%s", errs, src)
 		}
 		preludes += strings.TrimSuffix(string(out.Text), body(out))
 		originals += fmt.Sprintf("namespace k%d {\n%s}\n", n, src)

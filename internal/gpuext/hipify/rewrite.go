@@ -10,21 +10,18 @@ import (
 // A rewriter makes the edits and findings of one file.
 type rewriter struct {
 	*source
-	project        *project
 	table          *table
 	torchV1        bool
-	isNative       func(token int) bool
-	own            []include      // the includes of the project's headers that are still ahead
-	directiveStart int            // the directive that is being read, or -1
-	values         map[string]int // see definitions
+	directiveStart int              // the directive that is being read, or -1
+	values         map[string][]int // see definitions
 }
 
 func (p *project) rewrite(s *source) {
 	if s.extension() == ".hip" {
 		return
 	}
-	r := rewriter{source: s, project: p, table: builtin(), isNative: s.nativeAt(), own: s.includes, directiveStart: -1}
-	r.torchV1 = (s.traits&usesTorch != 0 || strings.Contains(s.text, "C10_CUDA")) && p.torch() == TorchV1
+	r := rewriter{source: s, table: builtin(), directiveStart: -1}
+	r.torchV1 = (s.traits&usesTorch != 0 || strings.Contains(s.text, "C10_CUDA")) && p.opt.Torch != nil && p.opt.Torch() == TorchV1
 	for i := 0; i < len(s.tokens); i++ {
 		if s.arms[i] == cudaOnly {
 			continue
@@ -35,7 +32,7 @@ func (p *project) rewrite(s *source) {
 		case cpp.Header:
 			r.header(i)
 		case cpp.Ident:
-			if s.roles[i] != 0 || r.directiveStart >= 0 || s.punct(i+1) == paste {
+			if s.roles[i]&^followsWave != 0 || r.directiveStart >= 0 || s.punct(i+1) == paste {
 				i = r.identifier(i)
 			}
 		case cpp.Punct:
@@ -53,9 +50,6 @@ func (p *project) rewrite(s *source) {
 	s.needsHeader = s.extension() == ".cu" && (lacksRuntime || s.traits&lateRuntime != 0)
 	if s.extension() == ".cu" && s.traits&callsMinMax != 0 && !s.isOutput {
 		s.supply("host_min_max")
-	}
-	if s.setsArch && !s.isOutput {
-		s.supply("card")
 	}
 }
 
@@ -80,11 +74,8 @@ func (r *rewriter) directive(i int) int {
 
 func (r *rewriter) header(i int) {
 	name := r.headerName(i)
-	for len(r.own) > 0 && r.own[0].token < i {
-		r.own = r.own[1:]
-	}
 	to, mapped := r.project.userHeaders[name]
-	if !mapped && len(r.own) > 0 && r.own[0].token == i {
+	if !mapped && r.roles[i]&ownHeader != 0 {
 		return
 	}
 	if !mapped && r.torchV1 {
@@ -142,34 +133,38 @@ func (r *rewriter) identifier(i int) int {
 		r.supply("card")
 		return i
 	}
-	if r.roles[i]&choosesWidth != 0 && !r.isNative(i) && r.giveWarpSize(i) {
+	if r.arms[i] == shared && r.project.assumesVersion(r.source, name) && !r.isMacroName(i) {
+		r.replace(i, toolkitMacro)
+		r.supply("toolkit")
+		return i
+	}
+	if r.roles[i]&choosesWidth != 0 && r.giveWarpSize(i) {
 		return i
 	}
 	if r.roles[i]&needsWidth != 0 {
 		r.keepTo32Lanes(i)
 		return i
 	}
-	if f := r.suppliedFunction(i, name); f != nil {
-		r.replace(i, "gpuext_"+f.name)
-		r.supply(f.name)
-		if strings.HasPrefix(f.code, "#define") && r.at(i-1) == "::" { // a macro takes no qualifier
+	if d := supplied(name); d != nil && !r.handsOff(i) && !r.inCondition() && !r.symbols[name].own {
+		r.replace(i, r.supply(name[2:]))
+		if strings.HasPrefix(d.code, "#define") && r.at(i-1) == "::" { // a macro takes no qualifier
 			r.replace(i-1, " ")
 		}
 		return i
 	}
 	r.supplyOverloads(i, name)
-	if p := r.primitive(i); p != nil {
+	if r.isCUDAPrimitive(i) {
 		// HIP has had functions of these names since 6.2, so a port by hand means those unless it defines its own.
 		switch own := r.project.ownFunctions[name]; {
 		case own && r.arms[i] == rocmOnly && r.declares(i):
-			r.replace(i, "gpuext_replaced_"+p.name)
+			r.replace(i, "gpuext_replaced_"+name[2:])
 		case own || r.arms[i] != rocmOnly:
-			r.replace(i, r.need(p, r.isNative(i)))
+			r.replace(i, r.supplyPrimitive(name[2:], i))
 		}
 		return i
 	}
 	if name == "cub" && r.isCUBVote(i+2) && r.arms[i] != rocmOnly {
-		r.replaceName(i, i+2, r.need(primitiveByName[r.at(i+2)], r.isNative(i)))
+		r.replaceName(i, i+2, r.supplyPrimitive(r.at(i+2), i))
 		return i + 2
 	}
 	last, to := r.translation(i, name)
@@ -184,7 +179,9 @@ func (r *rewriter) identifier(i int) int {
 		r.replaceName(i, last, to)
 		r.castKernel(i, name)
 		if name == "cub" && r.isWarpClass(i+2) && r.arms[i] != rocmOnly && !r.isNative(i+2) {
-			r.giveWarpWidth(i + 2)
+			if end, rest := r.omittedWidth(i + 2); rest != nil { // WarpReduce<T> becomes WarpReduce<T, 32>
+				r.insert(end, ", "+strings.Join(rest, ", "))
+			}
 		}
 	}
 	return last
@@ -256,12 +253,10 @@ func (s *source) lookUp(d *dictionary, i int) (last int, to string) {
 		return i, ""
 	}
 	last, to = i, d.entries[name]
-	if s.at(i+1) == "::" && d.scopes[name] {
-		for j := i + 2; j < i+2*mostParts && s.at(j-1) == "::" && s.kind(j) == cpp.Ident; j += 2 {
-			name += "::" + s.at(j)
-			if longer, ok := d.entries[name]; ok {
-				last, to = j, longer
-			}
+	for j := i + 2; j < i+2*mostParts && s.at(j-1) == "::" && s.kind(j) == cpp.Ident; j += 2 {
+		name += "::" + s.at(j)
+		if longer, ok := d.entries[name]; ok {
+			last, to = j, longer
 		}
 	}
 	return last, to
@@ -290,65 +285,27 @@ func (s *source) replaceName(i, last int, to string) {
 	s.replace(last, to)
 }
 
-// giveWarpWidth turns WarpReduce<T>, whose name is token i, into WarpReduce<T, 32>.
-func (s *source) giveWarpWidth(i int) {
-	if end, rest := s.omittedWidth(i); rest != nil {
-		s.insert(end, ", "+strings.Join(rest, ", "))
-	}
-}
-
 // castKernel casts the kernel in a call, at token i, of a function that CUDA overloads for kernels and HIP does not.
 func (s *source) castKernel(i int, name string) {
-	if !hasAnyPrefix(name, "cudaFunc", "cudaLaunchKernel") || s.at(i+1) != "(" || s.declares(i) {
-		return
-	}
-	kernel := i + 2
-	switch name {
-	case "cudaFuncSetAttribute", "cudaFuncSetCacheConfig", "cudaFuncSetSharedMemConfig", "cudaLaunchKernel":
-	case "cudaFuncGetAttributes":
-		for ; s.at(kernel-1) != ","; kernel++ {
-			if s.is(kernel, ";", "") {
-				return
-			}
-		}
-	default:
-		return
-	}
-	if end := s.endOfChoice(kernel); end > 0 {
-		if s.spell(kernel, kernel+4) != "(constvoid*)" {
-			s.insert(kernel, "(const void *)(")
-			s.insert(end, ")")
-		}
-	} else if s.kind(kernel) == cpp.Ident && s.at(kernel) != "reinterpret_cast" || s.is(kernel, "&", "*", "::") || s.at(kernel) == "(" && !s.is(kernel+1, "void", "const") {
-		s.insert(kernel, "(const void *)")
+	switch {
+	case s.at(i+1) != "(" || s.declares(i):
+	case name == "cudaFuncSetAttribute" || name == "cudaFuncSetCacheConfig" || name == "cudaFuncSetSharedMemConfig" || name == "cudaLaunchKernel":
+		s.castAfter(i + 1)
+	case name == "cudaFuncGetAttributes":
+		s.castAfter(s.next(i+2, ","))
 	}
 }
 
-// endOfChoice returns the token after the argument from i, if that is like "a ? k<1, 2> : k<3, 4>", or 0.
-func (s *source) endOfChoice(i int) int {
-	const reach = 100
-	brackets, angles, chooses := 0, 0, false
-	for j := i; j < i+reach && s.kind(j) != cpp.End; j++ {
-		switch c := s.punct(j); {
-		case brackets == 0 && (c == ')' || c == ',' && (angles == 0 || !chooses)):
-			if chooses {
-				return j
-			}
-			return 0
-		case c == '(' || c == '[':
-			brackets++
-		case c == ')' || c == ']':
-			brackets--
-		case brackets > 0:
-		case c == '?':
-			angles, chooses = 0, true
-		case c == '<':
-			angles++
-		case c == '>':
-			angles--
-		}
+// castAfter casts the kernel that follows token i, or each of the kernels in "a ? k<1> : k<2>".
+func (s *source) castAfter(i int) {
+	switch choice := s.next(i+1, "?", ":", ","); {
+	case i < 0:
+	case s.at(choice) == "?":
+		s.castAfter(choice)
+		s.castAfter(s.next(choice, ":"))
+	case s.kind(i+1) == cpp.Ident && s.at(i+1) != "reinterpret_cast" || s.is(i+1, "&", "*", "::") || s.at(i+1) == "(" && !s.is(i+2, "void", "const"):
+		s.insert(i+1, "(const void *)")
 	}
-	return 0
 }
 
 // launch closes the gaps in the chevrons of a launch such as "k << <1, 32>> >()", which nvcc accepts and clang does not.
@@ -361,16 +318,11 @@ func (r *rewriter) launch(i int) int {
 	if last != i+2 || r.at(i-1) == "operator" || r.handsOff(i) {
 		return last
 	}
-	for j, depth := last+1, 0; r.kind(j) != cpp.End && r.at(j) != ";" && (r.at(j) != "<" || r.spell(j, j+2) != "<<<"); j++ {
-		switch {
-		case r.is(j, "(", "[", "{"):
-			depth++
-		case r.is(j, ")", "]", "}"):
-			depth--
-		case depth == 0 && r.at(j) == ">" && r.spell(j, j+2) == ">>>" && r.at(j+3) != ">":
+	for j := r.next(last+1, ">", "<", ";"); r.is(j, ">", "<") && r.spell(j, j+2) != "<<<"; j = r.next(j+1, ">", "<", ";") {
+		if r.spell(j, j+2) == ">>>" && r.at(j+3) != ">" {
 			r.join(i)
 			r.join(j)
-			return last
+			break
 		}
 	}
 	return last

@@ -2,13 +2,14 @@ package hipify
 
 import (
 	"bytes"
-	"encoding/binary"
 	"math/rand/v2"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/text/encoding/unicode"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
@@ -103,7 +104,8 @@ var guardSamples = map[string]sample{
 	"device pass with a fallback": {text: "#ifdef __CUDA_ARCH__\nasm(\"bfe.u32 %0, %1;\");\n#else\nreturn x >> n;\n#endif", findings: "1:arch-guard"},
 	"architectures": {text: "#if defined(«__CUDA_ARCH__|GPUEXT_CUDA_ARCH») && «__CUDA_ARCH__|GPUEXT_CUDA_ARCH» < 600\n#elif __CUDACC_VER_MAJOR__ > 9\n#endif\nint a = «__CUDA_ARCH__|GPUEXT_CUDA_ARCH»;\n#ifdef __NVCC__\n#endif",
 		findings: "2:version-guard 5:version-guard"},
-	"unbalanced": {text: "#endif\n#else\n«cudaFree|hipFree»(p);\n#if (\n#if\n#define\n#include\n#"},
+	"device pass after a version": {text: "#if defined(__NVCC__) || defined(«__CUDA_ARCH__|__HIP_DEVICE_COMPILE__»)\n#endif", findings: "1:version-guard"},
+	"unbalanced":                  {text: "#endif\n#else\n«cudaFree|hipFree»(p);\n#if (\n#if\n#define\n#include\n#"},
 }
 
 func TestNames(t *testing.T)  { checkSamples(t, Options{}, nameSamples) }
@@ -132,7 +134,7 @@ c10::«cuda::CUDACachingAllocator|hip::HIPCachingAllocator»::emptyCache();
 c10::«cuda::CUDACachingAllocator|hip::HIPCachingAllocatorMasqueradingAsCUDA»::get();
 at::«cuda::CUDACachingAllocator|hip::HIPCachingAllocatorMasqueradingAsCUDA»::get();`
 	unrelated := sample{text: "#ifdef USE_CUDA\nCUDAStream s;\n#endif"}
-	checkSamples(t, Options{Torch: TorchV1}, map[string]sample{
+	checkSamples(t, Options{Torch: TorchV1.itself}, map[string]sample{
 		"v1":        {text: strings.Replace(text, "GUARD", "ATen/hip/impl/HIPGuardImplMasqueradingAsCUDA.h", 1) + renamed},
 		"own class": {text: "#include <torch/extension.h>\nclass CUDAStream {}; CUDAStream a; at::«cuda::CUDAStream|hip::HIPStreamMasqueradingAsCUDA» b;"},
 		"no torch":  unrelated,
@@ -140,7 +142,7 @@ at::«cuda::CUDACachingAllocator|hip::HIPCachingAllocatorMasqueradingAsCUDA»::g
 	checkSamples(t, Options{}, map[string]sample{
 		"v2": {text: strings.Replace(text, "GUARD", "c10/hip/HIPGuard.h", 1) + sample{text: renamed}.source()},
 	})
-	checkSamples(t, Options{FindTorch: func() Convention { panic("looked for PyTorch in vain") }}, map[string]sample{"lazy": unrelated})
+	checkSamples(t, Options{Torch: func() Convention { panic("looked for PyTorch in vain") }}, map[string]sample{"lazy": unrelated})
 	for version, want := range map[string]Convention{"1.13.1": TorchV1, "2.9.1+rocm6.4": TorchV1, "2.10.0": TorchV1, "2.11.0a0": TorchV2, "3.0": TorchV2, "": TorchV2} {
 		equal(t, version, ConventionOf(version), want)
 	}
@@ -194,11 +196,11 @@ func TestEncodings(t *testing.T) {
 	equal(t, "position", [2]int{plain.Findings[0].Line, plain.Findings[0].Column}, [2]int{2, 36})
 	equal(t, "CR alone", brief(translate(t, "a.cu", "// a\r#define A\r__dp4a();", Options{}).Findings), "3:no-counterpart")
 
-	for _, order := range []byteOrder{binary.LittleEndian, binary.BigEndian} {
-		wide := source{utf16: order}
-		out, err := File("a.cu", wide.encode([]byte(src)), Options{})
-		if err != nil || !bytes.Equal(out.Text, wide.encode(plain.Text)) {
-			t.Errorf("%v: %q, %v", order, out.Text, err)
+	for _, order := range byteOrders {
+		wide := source{utf16: unicode.UTF16(order, unicode.IgnoreBOM)}
+		plan, err := File("a.cu", wide.encode([]byte(src)), Options{})
+		if err != nil || !bytes.Equal(plan.Files[0].Text, wide.encode(plain.Text)) {
+			t.Errorf("%v: %v", order, err)
 		}
 	}
 	for _, bad := range []string{"\xff\xfea", "c\x00u\x00d\x00a\x00", "\xff\xfe\x00\x00c\x00\x00\x00u\x00\x00\x00d\x00\x00\x00"} {
@@ -250,7 +252,7 @@ func checkInvariants(t *testing.T, name, src string, keep bool) {
 		}
 		return texts
 	}
-	out := translate(t, name, src, Options{Torch: TorchV1, KeepROCmArms: keep})
+	out := translate(t, name, src, Options{Torch: TorchV1.itself, KeepROCmArms: keep})
 	if got, want := prose(body(out)), prose(withoutPrelude(src)); !slices.Equal(got, want) {
 		t.Errorf("comments and strings %q became %q", want, got)
 	}

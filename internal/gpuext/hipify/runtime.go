@@ -1,6 +1,7 @@
 package hipify
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
@@ -22,30 +23,25 @@ func (r *rewriter) checkRuntime(i int, name string) {
 			"ask for the property that you need, or test gcnArchName under #ifdef __HIP_PLATFORM_AMD__")
 	case name == "cudaFuncAttributeMaxDynamicSharedMemorySize" && r.at(i+1) == ",":
 		if size := r.size(i+2, 0); size.exact && size.n > r.sharedMemory() {
-			r.report(i, ruleSharedMemory, fmt.Sprintf("this asks for %d bytes of shared memory, and a block has %d on %s", size.n, r.sharedMemory(), r.cards("most AMD cards")),
+			r.report(i, ruleSharedMemory, fmt.Sprintf("this asks for %d bytes of shared memory, and a block has %d on %s", size.n, r.sharedMemory(), cmp.Or(strings.Join(r.project.opt.Archs, " or "), "most AMD cards")),
 				"choose a size that fits sharedMemPerBlock")
 		}
 	case hasAnyPrefix(name, "tex", "surf") && r.is(i+1, "(", "<") && !r.is(i-1, ".", "->") && !r.declares(i) && textureFunction.MatchString(name):
-		if archs := r.project.opt.Archs; len(archs) == 0 || slices.ContainsFunc(archs, func(arch string) bool { return hasAnyPrefix(arch, "gfx94", "gfx95") }) {
-			r.report(i, ruleTexture, name+" does not compile for gfx942 and gfx950, which have no texture units",
+		if archs := r.project.opt.Archs; len(archs) == 0 || slices.ContainsFunc(archs, func(arch string) bool { return hasAnyPrefix(arch, "gfx94", "gfx95", "gfx125") }) {
+			r.report(i, ruleTexture, name+" does not compile for gfx942, gfx950 and gfx1250, which have no texture units",
 				"read plain memory under #ifdef __HIP_PLATFORM_AMD__")
 		}
 	}
 }
 
 // sharedMemory returns the bytes that a block has on every card.
-func (r *rewriter) sharedMemory() int64 {
-	if archs := r.project.opt.Archs; len(archs) > 0 && !slices.ContainsFunc(archs, func(arch string) bool { return !strings.HasPrefix(arch, "gfx950") }) {
-		return 160 << 10
+func (r *rewriter) sharedMemory() (least int64) {
+	for _, arch := range r.project.opt.Archs {
+		processor, _, _ := strings.Cut(arch, ":")
+		size := cmp.Or(map[string]int64{"gfx950": 160 << 10, "gfx1250": 320 << 10}[processor], 64<<10)
+		least = min(size, cmp.Or(least, size))
 	}
-	return 64 << 10
-}
-
-func (r *rewriter) cards(unknown string) string {
-	if archs := r.project.opt.Archs; len(archs) == 1 {
-		return archs[0]
-	}
-	return unknown
+	return cmp.Or(least, 64<<10)
 }
 
 var typeSizes = map[string]int64{"char": 1, "half": 2, "__half": 2, "int": 4, "unsigned": 4, "float": 4, "double": 8, "float4": 16}
@@ -53,35 +49,34 @@ var typeSizes = map[string]int64{"char": 1, "half": 2, "__half": 2, "int": 4, "u
 // size returns the value of the expression from token i, if it is made of numbers, sizes of basic types and this file's constants.
 func (r *rewriter) size(i, depth int) value {
 	const deepest, longest = 3, 24
-	end := i
-	for end < i+longest && !r.is(end, ";", ",", "") {
-		end++
-	}
-	return r.valueOf(i, end, func(name string) (value, bool) {
-		if at := r.definitions()[name]; at > 0 && depth < deepest {
-			return r.size(at, depth+1), true
+	end := r.first(i, i+longest, func(j int) bool { return r.is(j, ";", ",", "") })
+	return r.valueOf(i, end, func(name string, arguments []value) value {
+		switch at := r.definitions()[name]; {
+		case name == "sizeof" && len(arguments) == 1:
+			return arguments[0]
+		case arguments != nil:
+		case typeSizes[name] != 0:
+			return exactly(typeSizes[name])
+		case len(at) == 1 && depth < deepest:
+			return r.size(at[0], depth+1)
 		}
-		return unknownValue, true
+		return unknownValue
 	})
 }
 
-// definitions returns the first token of the value of each name that the file gives one, or 0 if it gives several.
-func (r *rewriter) definitions() map[string]int {
+// definitions returns the first token of each value that the file gives to each name.
+func (r *rewriter) definitions() map[string][]int {
 	if r.values != nil {
 		return r.values
 	}
-	r.values = map[string]int{}
+	r.values = map[string][]int{}
 	for i := range r.tokens {
-		value := i + 2
-		if r.isMacroName(i) {
-			value = i + 1
-		} else if !r.isWritten(i) {
-			continue
-		}
-		if _, again := r.values[r.at(i)]; again && r.arms[i].live() {
-			r.values[r.at(i)] = 0
-		} else if r.arms[i].live() {
-			r.values[r.at(i)] = value
+		switch name := r.at(i); {
+		case !r.arms[i].live() || !r.isMacroName(i) && !r.isWritten(i):
+		case r.isMacroName(i):
+			r.values[name] = append(r.values[name], i+1)
+		default:
+			r.values[name] = append(r.values[name], i+2)
 		}
 	}
 	return r.values

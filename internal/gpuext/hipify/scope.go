@@ -14,14 +14,27 @@ const (
 
 // A scope follows the tokens that ROCm compiles, to know where each one stands.
 type scope struct {
-	braces    []level
-	namespace string   // the name of the namespace that was opened last and is still open, if it has one
-	outer     []string // its earlier values
+	braces    []brace
 	parens    int
 	start     int  // the first token of the statement
 	started   bool // whether start is set
 	hasParams bool // the statement so far could be the head of a function
 }
+
+// A brace is one that is open.
+type brace struct {
+	level     level
+	namespace *namespace
+}
+
+// A namespace is one that is open. The global one is nil.
+type namespace struct {
+	name  string
+	outer *namespace
+}
+
+// macroScope returns the scope of a macro's body, which is taken to stand in a function.
+func macroScope() scope { return scope{braces: []brace{{level: functionLevel}}} }
 
 // takesNoParameters reports whether the parentheses after a name are an attribute's, and so not a function's.
 func takesNoParameters(name string) bool {
@@ -47,26 +60,18 @@ func (c *scope) seePunctuator(s *source, i int) {
 	case ')':
 		c.parens = max(0, c.parens-1)
 	case '{':
-		c.braces, c.started = append(c.braces, c.opens(s, i)), false
-		if c.level() == namespaceLevel {
-			c.outer, c.namespace = append(c.outer, c.namespace), s.namespaceName(i)
+		next := brace{c.opens(s, i), c.inner().namespace}
+		for j := c.start + 1; j < i && next.level == namespaceLevel; j++ { // each part of "namespace a::b"
+			if s.kind(j) == cpp.Ident && s.at(j) != "namespace" {
+				next.namespace = &namespace{s.at(j), next.namespace}
+			}
 		}
+		c.braces, c.started = append(c.braces, next), false
 	case '}':
-		if c.level() == namespaceLevel && len(c.outer) > 0 {
-			c.outer, c.namespace = c.outer[:len(c.outer)-1], c.outer[len(c.outer)-1]
-		}
 		c.braces, c.started = c.braces[:max(0, len(c.braces)-1)], false
 	case ';':
 		c.started = c.parens > 0
 	}
-}
-
-// namespaceName returns the name of the namespace that the "{" at i opens, or "" if it has none.
-func (s *source) namespaceName(i int) string {
-	if s.kind(i-1) != cpp.Ident || s.at(i-1) == "namespace" {
-		return ""
-	}
-	return s.at(i - 1)
 }
 
 // opens returns the level that the "{" at i opens.
@@ -82,12 +87,14 @@ func (c *scope) opens(s *source, i int) level {
 	return classLevel
 }
 
-func (c *scope) level() level {
+func (c *scope) inner() brace {
 	if len(c.braces) == 0 {
-		return fileLevel
+		return brace{}
 	}
 	return c.braces[len(c.braces)-1]
 }
+
+func (c *scope) level() level { return c.inner().level }
 
 // isLocal reports whether a name declared here belongs to one function or template: a variable or a parameter.
 func (c *scope) isLocal(s *source) bool {

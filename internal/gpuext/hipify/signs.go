@@ -7,17 +7,14 @@ import (
 )
 
 // The signs that code counts on 32 lanes. They matter only where it also follows the wave's width,
-// since all other code gets 32 lanes anyway.
+// since all other code gets 32 lanes anyway. They are read from tokens and local variables, so a 32 that arrives
+// as an argument is not seen.
 
 // isThreadIndex reports whether the operand that ends at token i differs between threads, by its value or its name.
 func (e *examiner) isThreadIndex(i int) bool {
 	if e.at(i) == ")" {
-		for j := e.opener(i); j >= 0 && j < i; j++ {
-			if e.kind(j) == cpp.Ident && e.isThreadIndex(j) {
-				return true
-			}
-		}
-		return false
+		open := e.opener(i)
+		return open >= 0 && e.first(open, i, func(j int) bool { return e.kind(j) == cpp.Ident && e.isThreadIndex(j) }) >= 0
 	}
 	if e.at(i-1) == "." {
 		return e.is(i-2, "threadIdx", "blockDim")
@@ -92,18 +89,9 @@ func (e *examiner) narrowShape(i int) int {
 
 // narrowLaunch returns the narrowShape of the blocks, if the kernel at i is launched there.
 func (e *examiner) narrowLaunch(i int) int {
-	const reach = 100
-	for depth, inside, j := 0, false, i+1; j < i+reach && e.kind(j) != cpp.End && e.at(j) != ";"; j++ {
-		switch c := e.punct(j); {
-		case c == '<' && e.spell(j, j+2) == "<<<":
-			inside = true
-		case c == '(':
-			depth++
-		case c == ')':
-			depth--
-		case c == ',' && inside && depth == 0:
-			return e.narrowShape(j + 1)
-		}
+	chevrons := e.first(i, i+reach, func(j int) bool { return e.is(j, ";", "") || e.punct(j) == '<' && e.spell(j, j+2) == "<<<" })
+	if comma := e.next(chevrons, ",", ";"); e.at(chevrons) == "<" && e.at(comma) == "," {
+		return e.narrowShape(comma + 1)
 	}
 	return 0
 }
@@ -124,11 +112,7 @@ func (s *source) boundsWarpLoop(i int, n int64) bool {
 
 // hasWidthArgument reports whether token i calls a shuffle with its optional width.
 func (s *source) hasWidthArgument(i int) bool {
-	if !strings.HasPrefix(s.at(i), "__shfl") || s.at(i+1) != "(" {
-		return false
-	}
-	_, count := s.arguments(i + 1)
-	return count == 3+strings.Count(s.at(i), "_sync")
+	return strings.HasPrefix(s.at(i), "__shfl") && len(s.arguments(i)) == 3+strings.Count(s.at(i), "_sync")
 }
 
 // isShuffleWidth reports whether token i is that width.
@@ -138,40 +122,14 @@ func (s *source) isShuffleWidth(i int) bool {
 
 // shuffleStep returns the constant lane or distance of the call at i, if it is a shuffle without a width.
 func (s *source) shuffleStep(i int) (token int, n int64) {
-	if !strings.HasPrefix(s.at(i), "__shfl") || s.at(i+1) != "(" {
+	if !strings.HasPrefix(s.at(i), "__shfl") || len(s.arguments(i)) != 2+strings.Count(s.at(i), "_sync") {
 		return 0, 0
 	}
-	end, count := s.arguments(i + 1)
-	if count == 2+strings.Count(s.at(i), "_sync") && s.at(end-2) == "," {
+	end := s.closer(i)
+	if size := s.symbols[s.at(end-3)]; s.at(end-2) == "," {
 		n, _ = integer(s.at(end - 1))
-	} else if count == 2+strings.Count(s.at(i), "_sync") && s.spell(end-2, end-1) == "-1" && s.at(end-4) == "," &&
-		(s.at(end-3) == "32" || s.symbols[s.at(end-3)].is32 && s.symbols[s.at(end-3)].lanes&widthNative == 0) {
+	} else if s.spell(end-2, end-1) == "-1" && s.at(end-4) == "," && (s.at(end-3) == "32" || size.is32 && size.lanes&widthNative == 0) {
 		n = 31
 	}
 	return end - 1, n
-}
-
-// arguments returns the token that closes the "(" or "<" at i, and one more than the commas between them.
-// The count is 0 if that token is not near.
-func (s *source) arguments(i int) (end, count int) {
-	const longestList = 100
-	brackets, angles := 0, 0
-	for j, commas := i, 0; j < i+longestList; j++ {
-		switch text := s.at(j); {
-		case text == "(" || text == "[" || text == "{":
-			brackets++
-		case text == ")" || text == "]" || text == "}":
-			brackets--
-		case text == "<" && brackets == 0:
-			angles++
-		case text == ">" && brackets == 0:
-			angles--
-		case text == "," && brackets+angles == 1:
-			commas++
-		}
-		if brackets+angles == 0 {
-			return j, commas + 1
-		}
-	}
-	return 0, 0
 }

@@ -3,17 +3,19 @@ package hipify
 import (
 	"bytes"
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
-	"unicode/utf16"
 	"unicode/utf8"
 	"unsafe"
+
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 )
@@ -21,35 +23,33 @@ import (
 // maxFileSize is the size of the largest source that is translated.
 const maxFileSize = 256 << 20
 
-var errTooLarge = fmt.Errorf("larger than the limit of %d MiB for a source file", maxFileSize>>20)
-
 // Read reads a source, and refuses one over maxFileSize.
 func Read(r io.Reader) ([]byte, error) {
 	var data bytes.Buffer
 	if file, ok := r.(*os.File); ok {
-		if info, err := file.Stat(); err == nil && info.Size() > maxFileSize {
-			return nil, errTooLarge
-		} else if err == nil {
-			data.Grow(int(info.Size()) + bytes.MinRead)
+		if info, err := file.Stat(); err == nil {
+			data.Grow(int(min(info.Size(), maxFileSize)) + bytes.MinRead)
 		}
 	}
-	if n, err := data.ReadFrom(io.LimitReader(r, maxFileSize+1)); err != nil {
-		return nil, err
-	} else if n > maxFileSize {
-		return nil, errTooLarge
+	n, err := data.ReadFrom(io.LimitReader(r, maxFileSize+1))
+	if n > maxFileSize {
+		return nil, fmt.Errorf("larger than the limit of %d MiB for a source file", maxFileSize>>20)
 	}
-	return data.Bytes(), nil
+	return data.Bytes(), err
 }
 
 // A source is one file and all that is learnt of it.
 type source struct {
+	project  *project
 	path     string // absolute
 	shown    string // as findings name it
 	original []byte
-	utf16    byteOrder // nil unless the original is UTF-16
+	err      error             // why a header could not be read
+	utf16    encoding.Encoding // nil unless the original is UTF-16
 	text     string
 	tokens   []cpp.Token
 	comments []cpp.Token
+	lines    []uint32 // the offset at which each starts, once line has been called
 
 	visited  bool
 	isOutput bool    // it starts with a prelude, so it has been translated before
@@ -60,31 +60,24 @@ type source struct {
 	nextArm  map[int]int // from each conditional directive to the next #elif or #else of its chain
 	includes []include
 	symbols  symbols
-	switches *switches
 	traits   traits
 
 	cudaArch int64   // the value that __CUDA_ARCH__ has in it, or 0
-	setsArch bool    // it is a source, and its prelude must give that value to its headers
+	ownArch  int64   // the same, if it is a source whose prelude must give that value to its headers
 	isWhole  bool    // it is part of a source that tests none of NVIDIA's macros
 	compiled []bool  // otherwise, whether the card of some source takes each token
 	outline  []*item // all its items, once a cardWalk has asked for them
 
-	nativeWarps bool      // the user has asked for warpSize to follow the wave
-	items       []*item   // those that bear on lanes, in order
-	widths      laneFlags // the widths that the file's code is written for
-	roles       []role    // by token
+	items  []*item   // those that bear on lanes, in order
+	widths laneFlags // the widths that the file's code is written for
+	roles  []role    // by token
 
 	selected    bool // it has an output
 	name        string
 	edits       []edit
-	needs       map[string]bool // the definitions that the prelude must hold, by name
-	needsHeader bool            // the prelude must include the runtime's header
+	needs       []string // the supplies that the prelude must hold, by name
+	needsHeader bool     // the prelude must include the runtime's header
 	notes       []note
-}
-
-type byteOrder interface {
-	binary.ByteOrder
-	binary.AppendByteOrder
 }
 
 // An edit replaces the bytes [pos, end) of the text.
@@ -99,40 +92,27 @@ func (s *source) read() error {
 		return err
 	}
 	defer file.Close()
-	data, err := Read(file)
-	if err != nil {
-		return fmt.Errorf("%s: %w", s.shown, err)
-	}
-	return s.parse(data)
+	return s.parse(file)
 }
 
-func (s *source) parse(data []byte) error {
-	if len(data) > maxFileSize {
-		return fmt.Errorf("%s: %w", s.shown, errTooLarge)
+func (s *source) parse(r io.Reader) (err error) {
+	if s.original, err = Read(r); err == nil {
+		err = s.decode()
 	}
-	s.original = data
-	if err := s.decode(); err != nil {
+	if err != nil {
 		return fmt.Errorf("%s: %w", s.shown, err)
 	}
 	s.tokens, s.comments = cpp.Lex(s.text)
 	return nil
 }
 
+var byteOrders = map[string]unicode.Endianness{"\xff\xfe": unicode.LittleEndian, "\xfe\xff": unicode.BigEndian}
+
 func (s *source) decode() error {
-	switch data := s.original; {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		s.utf16 = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		s.utf16 = binary.BigEndian
-	}
-	if s.utf16 == nil {
-		s.text = unsafe.String(unsafe.SliceData(s.original), len(s.original)) // nothing writes to the original
-	} else {
-		units := make([]uint16, len(s.original)/2)
-		for i := range units {
-			units[i] = s.utf16.Uint16(s.original[2*i:])
-		}
-		s.text = string(utf16.Decode(units))
+	s.text = unsafe.String(unsafe.SliceData(s.original), len(s.original)) // nothing writes to the original
+	if order, marked := byteOrders[s.text[:min(2, len(s.text))]]; marked {
+		s.utf16 = unicode.UTF16(order, unicode.IgnoreBOM)
+		s.text, _ = s.utf16.NewDecoder().String(s.text) // it replaces what is not valid
 		if !bytes.Equal(s.encode([]byte(s.text)), s.original) {
 			return errors.New("starts as UTF-16 but is not valid UTF-16; save it as UTF-8")
 		}
@@ -145,14 +125,10 @@ func (s *source) decode() error {
 }
 
 func (s *source) encode(text []byte) []byte {
-	if s.utf16 == nil {
-		return text
+	if s.utf16 != nil {
+		text, _ = s.utf16.NewEncoder().Bytes(text) // UTF-16 has every character
 	}
-	data := make([]byte, 0, 2*len(text))
-	for _, unit := range utf16.Encode(bytes.Runes(text)) {
-		data = s.utf16.AppendUint16(data, unit)
-	}
-	return data
+	return text
 }
 
 // at returns the text of token i, or "" if there is none.
@@ -226,11 +202,7 @@ func (s *source) replace(i int, text string) {
 		return
 	}
 	if t.Spliced {
-		rest := s.text[t.Pos:t.End]
-		for n := strings.IndexAny(rest, "\r\n"); n >= 0; n = strings.IndexAny(rest, "\r\n") {
-			end := lineEnd(rest[n:])
-			text, rest = text+`\`+end, rest[n+len(end):]
-		}
+		text += strings.Join(cpp.Splice.FindAllString(s.text[t.Pos:t.End], -1), "")
 	}
 	s.edits = append(s.edits, edit{t.Pos, t.End, text})
 }
@@ -240,17 +212,10 @@ func (s *source) insert(i int, text string) {
 	s.edits = append(s.edits, edit{s.tokens[i].Pos, s.tokens[i].Pos, text})
 }
 
+var lineBreak = regexp.MustCompile(`\r\n?|\n`)
+
 // lineEnd returns the first line end of text, or "\n" if it has none.
-func lineEnd(text string) string {
-	switch n := strings.IndexAny(text, "\r\n"); {
-	case n < 0:
-		return "\n"
-	case strings.HasPrefix(text[n:], "\r\n"):
-		return "\r\n"
-	default:
-		return text[n : n+1]
-	}
-}
+func lineEnd(text string) string { return cmp.Or(lineBreak.FindString(text), "\n") }
 
 func (s *source) changed() bool { return len(s.edits) > 0 || s.needsPrelude() }
 

@@ -41,45 +41,36 @@ func (w *waits) endStatement(depth int) {
 // keyword takes in the if, else, while or __syncthreads at i.
 func (w *waits) keyword(e *examiner, i int) {
 	const deepest = 64
+	inWarp := slices.ContainsFunc(w.open, func(b branch) bool { return b.perWarp })
+	inThread := slices.ContainsFunc(w.open, func(b branch) bool { return b.perThread })
 	switch e.at(i) {
 	case "if":
-		end := e.closer(i)
-		w.open = append(w.open[max(0, len(w.open)-deepest):], branch{depth: len(e.braces), conditionEnd: end})
+		w.open = append(w.open[max(0, len(w.open)-deepest):], branch{depth: len(e.braces), conditionEnd: e.closer(i)})
 	case "else":
 		w.open = append(w.open, branch{depth: len(e.braces), perThread: w.closed.perThread, perWarp: w.closed.perWarp})
 	case "__syncthreads":
-		if slices.ContainsFunc(w.open, func(b branch) bool { return b.perWarp }) {
-			e.it.barriers = append(e.it.barriers, i)
+		if inWarp {
+			e.it.hazards = append(e.it.hazards, note{i, Finding{Rule: ruleWarpBarrier, Advice: "move it out of the branch",
+				Message: "only some warps reach this barrier, which CUDA leaves undefined; the two warps of a 64-lane wave do not wait for each other at it"}})
 		}
 	case "while":
-		var around branch
-		for _, b := range w.open {
-			around.perThread, around.perWarp = around.perThread || b.perThread, around.perWarp || b.perWarp
-		}
 		// A lock that every thread of a kernel asks for is held by one lane while its neighbours spin.
-		if e.isSpin(i) && (around.perWarp || e.it.isKernel && !around.perThread && e.takesLock(i)) {
-			e.it.spins = append(e.it.spins, i)
+		if e.isSpin(i) && (inWarp || e.it.isKernel && !inThread && e.mentions(i, e.closer(i), "atomicCAS", "atomicExch", "atomicCAS_system", "atomicExch_system")) {
+			e.it.hazards = append(e.it.hazards, note{i, Finding{Rule: ruleWarpSpin, Advice: "wait with __syncthreads(), or do the work that ends the wait inside the loop",
+				Message: "two warps run in step in a 64-lane wave, so this loop never ends if it waits for the other one"}})
 		}
 	}
 }
 
 // isSpin reports whether the while at i does nothing but wait.
 func (s *source) isSpin(i int) bool {
-	if s.at(i+1) != "(" {
-		return false
-	}
 	end := s.closer(i)
-	if end == 0 || strings.Contains(s.spell(i, end), "++") || strings.Contains(s.spell(i, end), "--") {
+	if end < 0 || strings.Contains(s.spell(i, end), "++") || strings.Contains(s.spell(i, end), "--") {
 		return false
 	}
 	if s.at(i-1) == "}" && s.at(end+1) == ";" { // it ends a do, or else follows a block
-		const reach = 40
-		for j := i - 2; j > i-reach && s.at(j) != "}"; j-- {
-			if s.at(j) == "{" {
-				return s.at(j-1) != "do" || s.idles(j+1)
-			}
-		}
-		return false
+		open := s.opener(i - 1)
+		return open >= 0 && (s.at(open-1) != "do" || s.idles(open+1))
 	}
 	if s.at(end+1) == "{" {
 		end++
@@ -90,10 +81,4 @@ func (s *source) isSpin(i int) bool {
 // idles reports whether the body of a loop, from token i, is empty or only pauses.
 func (s *source) idles(i int) bool {
 	return s.is(i, ";", "}", "continue") || hasAnyPrefix(s.at(i), "__nanosleep", "__threadfence")
-}
-
-func (s *source) takesLock(i int) bool {
-	end := s.closer(i)
-	condition := s.spell(i, end)
-	return strings.Contains(condition, "atomicCAS") || strings.Contains(condition, "atomicExch")
 }

@@ -5,15 +5,6 @@ import (
 	"strings"
 )
 
-// A supply is something of CUDA's that HIP lacks, or has with another meaning. The prelude defines it as gpuext_ and its name.
-type supply struct {
-	name     string
-	needs    []string
-	code     string
-	internal bool // CUDA has no function of this name
-	forHost  bool
-}
-
 const reduceHeader = "cooperative_groups/reduce.h"
 
 // groupReduce is found through a using-directive, so whatever a later HIP declares in cooperative_groups comes first.
@@ -102,17 +93,18 @@ const memoryWord = `template <int N> struct gpuext_word { typedef unsigned type 
 template <> struct gpuext_word<2> { typedef unsigned short type __attribute__((may_alias)); };
 template <> struct gpuext_word<1> { typedef unsigned char type; };`
 
-// supplies are in the order of their needs.
-var supplies = func() []supply {
+// otherSupplies returns those that are no warp functions, each after what it needs.
+func otherSupplies() []supply {
 	list := []supply{
+		{name: "toolkit", internal: true, forHost: true, code: fmt.Sprint("#define ", toolkitMacro, " ", toolkitVersion)},
 		{name: "warp_attribute", internal: true, forHost: true, code: `#include <hip/hip_runtime_api.h>
 static inline hipError_t gpuext_warp_attribute(int *value, hipDeviceAttribute_t attribute, int device) {
   hipError_t status = hipDeviceGetAttribute(value, attribute, device);
   if (status == hipSuccess && attribute == hipDeviceAttributeWarpSize) *value = 32;
   return status;
 }`},
-		{name: "cg_reduce", internal: true, needs: []string{"warp_words"}, code: groupReduce},
-		{name: "rounded", internal: true, needs: []string{"warp_words"}, code: rounded},
+		{name: "cg_reduce", internal: true, code: groupReduce},
+		{name: "rounded", internal: true, code: rounded},
 		{name: "word", internal: true, code: memoryWord},
 		{name: "bfloat_ldg", internal: true, code: bfloatLoad},
 		{name: "half_atomic", internal: true, code: halfAtomic},
@@ -121,62 +113,51 @@ static inline hipError_t gpuext_warp_attribute(int *value, hipDeviceAttribute_t 
 		{name: "float2bfloat162_rn", code: "#define gpuext_float2bfloat162_rn(...) __bfloat162bfloat162(__float2bfloat16(__VA_ARGS__))"},
 	}
 	// In these texts $ is the function's name, and @ is gpuext_rounded.
-	add := func(names, need, format string, args ...any) {
+	add := func(names, format string, args ...any) {
 		for name := range strings.FieldsSeq(names) {
 			code := strings.NewReplacer("$", "gpuext_"+name, "@", "gpuext_rounded").Replace(fmt.Sprintf(format, args...))
-			list = append(list, supply{name: name, needs: strings.Fields(need), code: code})
+			list = append(list, supply{name: name, code: code})
 		}
 	}
 	// HIP defines these as plain operators, which are then fused into multiply-adds.
 	for _, op := range [][2]string{{"add", "+"}, {"sub", "-"}, {"mul", "*"}} {
 		const exact = "__device__ inline %s $(%[1]s a, %[1]s b) { return @(@(a) %s @(b)); }"
-		add("f"+op[0]+"_rn", "rounded", exact, "float", op[1])
-		add("d"+op[0]+"_rn", "rounded", exact, "double", op[1])
+		add("f"+op[0]+"_rn", exact, "float", op[1])
+		add("d"+op[0]+"_rn", exact, "double", op[1])
 		for _, half := range []string{"h" + op[0], "h" + op[0] + "2"} { // macros, since the header of halves comes later
-			add(half+"_rn", "rounded", "#define $ ([](auto a, auto b) { return @(__%s(@(a), @(b))); })", half)
+			add(half+"_rn", "#define $ ([](auto a, auto b) { return @(__%s(@(a), @(b))); })", half)
 		}
 	}
 	// HIP's roots are approximate, and so is its division under fast math. Rounding float64's result gives the exact one.
-	add("fdiv_rn", "rounded", "__device__ inline float $(float a, float b) { return (float)@((double)a / @((double)b)); }")
-	add("frcp_rn", "rounded", "__device__ inline float $(float a) { return (float)@(1 / @((double)a)); }")
-	add("fsqrt_rn", "rounded", "__device__ inline float $(float a) { return (float)@(sqrt(@((double)a))); }")
-	add("frsqrt_rn", "rounded", "__device__ inline float $(float a) { return (float)@(1 / @(sqrt(@((double)a)))); }")
+	add("fdiv_rn", "__device__ inline float $(float a, float b) { return (float)@((double)a / @((double)b)); }")
+	add("frcp_rn", "__device__ inline float $(float a) { return (float)@(1 / @((double)a)); }")
+	add("fsqrt_rn", "__device__ inline float $(float a) { return (float)@(sqrt(@((double)a))); }")
+	add("frsqrt_rn", "__device__ inline float $(float a) { return (float)@(1 / @(sqrt(@((double)a)))); }")
 
 	// Most hints change only speed. Those that pass the first cache are used to see other blocks' writes, as volatile does.
-	add("ldca ldcs ldlu", "", "template <class T> __device__ inline T $(const T *p) { return *p; }")
-	add("stwb stcs", "", "template <class T, class U> __device__ inline void $(T *p, U v) { *p = v; }")
-	add("ldcg ldcv", "word", `template <class T> __device__ inline T $(const T *p) {
+	add("ldca ldcs ldlu", "template <class T> __device__ inline T $(const T *p) { return *p; }")
+	add("stwb stcs", "template <class T, class U> __device__ inline void $(T *p, U v) { *p = v; }")
+	add("ldcg ldcv", `template <class T> __device__ inline T $(const T *p) {
   auto word = *(const volatile typename gpuext_word<sizeof(T)>::type *)p;
   T v;
   __builtin_memcpy((void *)&v, &word, sizeof(T));
   return v;
 }`)
-	add("stcg stwt", "word", `template <class T, class U> __device__ inline void $(T *p, U value) {
+	add("stcg stwt", `template <class T, class U> __device__ inline void $(T *p, U value) {
   const T v = value;
   typename gpuext_word<sizeof(T)>::type word;
   __builtin_memcpy(&word, (const void *)&v, sizeof(T));
   *(volatile typename gpuext_word<sizeof(T)>::type *)p = word;
 }`)
 	return list
-}()
+}
 
-// supplied holds the supplies by CUDA's names.
-var supplied = func() map[string]*supply {
-	byName := map[string]*supply{}
-	for i, f := range supplies {
-		if !f.internal {
-			byName["__"+f.name] = &supplies[i]
-		}
+// supplied returns what stands for a function of CUDA's, or nil.
+func supplied(name string) *supply {
+	if rest, ok := strings.CutPrefix(name, "__"); ok && supplyNamed(rest) != nil && !supplyNamed(rest).internal {
+		return supplyNamed(rest)
 	}
-	return byName
-}()
-
-// suppliedFunction returns what is to stand for the name at token i, or nil.
-func (r *rewriter) suppliedFunction(i int, name string) *supply {
-	if name[0] != '_' || r.handsOff(i) || r.inCondition() || r.symbols[name].own {
-		return nil
-	}
-	return supplied[name]
+	return nil
 }
 
 // overloads names the supplies that add 16-bit types to a function of HIP's.
@@ -185,31 +166,15 @@ var overloads = map[string]string{"__ldg": "bfloat_ldg", "atomicAdd": "half_atom
 // learnOverloads records whether the name at i is a 16-bit type, since a template may be used with one that only another file names.
 // It also records the project's own templates that would rival the overloads, and its own warp functions for ROCm.
 func (p *project) learnOverloads(s *source, i int, name string, where arm, in *scope) {
-	switch name {
-	case "__nv_bfloat16", "__nv_bfloat162", "nv_bfloat16", "nv_bfloat162", "__half", "__half2", "half", "half2":
-		p.usesHalves = true
-	default:
-		rivals := overloads[name] != "" && s.at(in.start) == "template" || where == rocmOnly && isPrimitive(name) && !isOldPrimitive(name)
-		if rivals && s.declares(i) && s.at(i+1) == "(" {
-			p.ownFunctions[name] = true
-		}
+	p.usesHalves = p.usesHalves || s.is(i, "__nv_bfloat16", "__nv_bfloat162", "nv_bfloat16", "nv_bfloat162", "__half", "__half2", "half", "half2")
+	rivals := overloads[name] != "" && s.at(in.start) == "template" || where == rocmOnly && isPrimitive(name) && !isOldPrimitive(name)
+	if rivals && s.declares(i) && s.at(i+1) == "(" {
+		p.ownFunctions[name] = true
 	}
 }
 
 func (r *rewriter) supplyOverloads(i int, name string) {
 	if r.project.usesHalves && overloads[name] != "" && !r.project.ownFunctions[name] && r.arms[i].live() && !r.handsOff(i) && !r.inCondition() && !r.isOutput {
 		r.supply(overloads[name])
-	}
-}
-
-// supply has the prelude define something, and what that needs.
-func (s *source) supply(name string) {
-	s.define("gpuext_" + name)
-	for _, f := range supplies {
-		if f.name == name {
-			for _, need := range f.needs {
-				s.supply(need)
-			}
-		}
 	}
 }

@@ -2,7 +2,6 @@ package hipify
 
 import (
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
@@ -13,11 +12,10 @@ type symbols map[string]symbol
 
 type symbol struct {
 	// states is set for a macro that is defined for one vendor only, and so can guard code itself.
-	states [2]macroState
-	shared bool // it is also defined where both vendors compile
-	own    bool // a name in the table that the project declares for itself
-	// homes lists the namespaces that declare a warpSize of their own, with spaces between. It is empty if one is global.
-	homes string
+	states   [2]macroState
+	shared   bool // it is also defined where both vendors compile
+	own      bool // a name in the table that the project declares for itself
+	isGlobal bool // a warpSize that it declares outside any namespace
 
 	inherited bool // a header has it from its includer, and does not pass it on to others
 
@@ -35,17 +33,6 @@ type symbol struct {
 
 func (sym symbol) isSwitch() bool { return !sym.shared && sym.states[rocm] != sym.states[cuda] }
 
-// addHomes notes more namespaces that declare the name, or with "" the global one. It is called before own is set.
-func (sym *symbol) addHomes(homes string) {
-	const most = 8
-	switch all := slices.Compact(slices.Sorted(strings.FieldsSeq(sym.homes + " " + homes))); {
-	case homes == "" || sym.own && sym.homes == "" || len(all) > most:
-		sym.homes = ""
-	default:
-		sym.homes = strings.Join(all, " ")
-	}
-}
-
 func (all symbols) merge(other symbols) {
 	for name, b := range other {
 		a, ok := all[name]
@@ -61,10 +48,7 @@ func (all symbols) merge(other symbols) {
 				a.states[v] = state
 			}
 		}
-		if b.own {
-			a.addHomes(b.homes)
-		}
-		a.shared, a.own = a.shared || b.shared, a.own || b.own
+		a.shared, a.own, a.isGlobal = a.shared || b.shared, a.own || b.own, a.isGlobal || b.isGlobal
 		a.is64OnROCm, a.is32 = a.is64OnROCm || b.is64OnROCm, a.is32 || b.is32
 		a.isFunction, a.launches = a.isFunction || b.isFunction, a.launches || b.launches
 		a.isClass, a.givesMask = a.isClass || b.isClass, a.givesMask || b.givesMask
@@ -86,14 +70,6 @@ func (all symbols) inherit(other symbols) {
 	}
 }
 
-// own returns what the file itself says of a name, which is about to be declared in it.
-func (all symbols) own(name string) (symbol, bool) {
-	if sym, ok := all[name]; ok && !sym.inherited {
-		return sym, true
-	}
-	return symbol{}, false
-}
-
 // traits are facts about a file together with the headers that it includes.
 type traits uint16
 
@@ -108,6 +84,7 @@ const (
 	callsMinMax          // it calls min or max without a namespace
 	testsNVIDIA          // it names a macro that gives NVIDIA's architecture or version
 	comparesArch         // it uses the value of __CUDA_ARCH__
+	hasTorchWaves        // it includes kernels of PyTorch's own, or compares C10_WARP_SIZE in an #if; both follow the wave whatever is assumed
 )
 
 var widthName = regexp.MustCompile(`(?i)(warp|wave|wavefront|simd|subgroup)_?(size|sz|width|threads|lanes)|(threads|lanes)_?per_?(warp|wave)|^k?_?(warp|wave|lanes)$`)
@@ -140,14 +117,17 @@ func definedWidths(defines []string) symbols {
 // learnMacro records the #define whose name is token i. It is certain if its vendor always sees it.
 func (s *source) learnMacro(i int, where arm, certain bool) {
 	name, end := s.at(i), s.directiveEnd(i)
-	sym, known := s.symbols.own(name)
+	sym, known := s.symbols[name]
+	if sym.inherited { // only what the file itself says counts
+		sym, known = symbol{}, false
+	}
 	before := sym
 
 	state := opaque
-	if n, ok := s.constant(i+1, end); !certain {
+	if v := s.valueOf(i+1, end, noMacros); !certain {
 		state = unknown
-	} else if ok && n <= 1 {
-		state = zero + macroState(n)
+	} else if v.exact && (v.n == 0 || v.n == 1) {
+		state = zero + macroState(v.n)
 	}
 	switch {
 	case where == rocmOnly:
@@ -160,7 +140,7 @@ func (s *source) learnMacro(i int, where arm, certain bool) {
 	// "#define cudaMalloc hipMalloc" is a port by hand, guarded or not.
 	if name == "warpSize" || s.inTable(name) && (where == rocmOnly || hasAnyPrefix(strings.ToLower(s.at(i+1)), "hip", "roc", "__hip") ||
 		where == shared && builtin().names.entries[name] == none) {
-		sym.own, sym.homes = true, ""
+		sym.own, sym.isGlobal = true, true
 	}
 	if sym != before {
 		s.symbols[name] = sym
@@ -171,18 +151,7 @@ func (s *source) learnMacro(i int, where arm, certain bool) {
 }
 
 func (s *source) inTable(name string) bool {
-	return builtin().names.has(name) || builtin().torchV1.has(name) || isPrimitive(name) || supplied[name] != nil
-}
-
-// constant returns the number that tokens [i, end) spell, perhaps in parentheses.
-func (s *source) constant(i, end int) (int64, bool) {
-	if end-i == 3 && s.at(i) == "(" {
-		i, end = i+1, end-1
-	}
-	if end-i != 1 {
-		return 0, false
-	}
-	return integer(s.at(i))
+	return builtin().names.has(name) || builtin().torchV1.has(name) || isPrimitive(name) || supplied(name) != nil
 }
 
 // learnWidth records a macro or constant whose value, tokens [i, end), could be a wave's width.
@@ -197,9 +166,10 @@ func (s *source) learnWidth(name string, i, end int, where arm) {
 
 // widthOf adds to a symbol what its value, tokens [i, end), says of widths.
 func (s *source) widthOf(sym symbol, name string, i, end int, where arm) symbol {
-	n, isNumber := s.constant(i, end)
+	v := s.valueOf(i, end, noMacros)
+	n, isNumber := v.n, v.exact
 	native := end-i == 1 && where != cudaOnly && !s.symbols[s.at(i)].own &&
-		(nativeWidths[s.at(i)] || s.at(i) == "warpSize" && s.meansWave(where))
+		(nativeWidths[s.at(i)] && (where == rocmOnly || !s.holdsTo32(i)) || s.at(i) == "warpSize" && s.meansWave(where))
 	// A width that ROCm gets from elsewhere, such as a compiler's flag, is the wave's.
 	if other := s.symbols[s.at(i)]; where == rocmOnly && !isNumber && i < end && (!other.is32 || other.lanes&widthNative != 0) {
 		native = native || namesAWidth(name)
@@ -237,16 +207,6 @@ func (s *source) givesConstant(i int) bool {
 	return s.punct(i+1) == '=' && s.kind(i+2) != cpp.Punct && s.is(i+3, ";", ",", "}", ">") && s.declaresConstant(i)
 }
 
-// valueEnd returns the token after the value that starts at i. Of a long one, the start is enough.
-func (s *source) valueEnd(i int) int {
-	const longest = 4
-	end := i
-	for end < i+longest && !s.is(end, ";", ",", "}", "") {
-		end++
-	}
-	return end
-}
-
 // learnName records what the identifier at i shows. Local names are left to examine.
 func (s *source) learnName(i int, name string, where arm, in *scope) {
 	// Outside its class or namespace, such a warpSize hides nothing. Inside, 32 is as good as its name.
@@ -256,7 +216,7 @@ func (s *source) learnName(i int, name string, where arm, in *scope) {
 	if s.givesConstant(i) && !in.isLocal(s) {
 		s.learnWidth(name, i+2, i+3, where)
 	} else if where == rocmOnly && (s.isWritten(i) || s.punct(i+1) == '{') && s.declaresConstant(i) && !in.isLocal(s) {
-		s.learnWidth(name, i+2, s.valueEnd(i+2), where)
+		s.learnWidth(name, i+2, max(i+2, s.next(i+2, ";", ",", "}")), where)
 	}
 	if where == cudaOnly {
 		return
@@ -272,7 +232,7 @@ func (s *source) learnName(i int, name string, where arm, in *scope) {
 			s.traits |= usesTorch
 		}
 	case "min", "max":
-		if s.at(i+1) == "(" && !s.is(i-1, ".", "->") && (s.at(i-1) != "::" || !s.is(i-2, "std", ">")) {
+		if s.is(i+1, "(", "") && !s.is(i-1, ".", "->") && (s.at(i-1) != "::" || !s.is(i-2, "std", ">")) {
 			s.traits |= callsMinMax
 		}
 	case "cub":
@@ -284,7 +244,7 @@ func (s *source) learnName(i int, name string, where arm, in *scope) {
 		own = s.declares(i) && !in.isLocal(s)
 	default:
 		switch t := builtin(); {
-		case name[0] == '_' && supplied[name] != nil:
+		case supplied(name) != nil:
 			own = s.declares(i) && s.at(i+1) == "(" && where == rocmOnly
 		case t.names.has(name):
 			own = s.declares(i) && s.is(i+1, "(", "=", ";") && (where == rocmOnly || t.names.entries[name] == none)
@@ -294,8 +254,10 @@ func (s *source) learnName(i int, name string, where arm, in *scope) {
 	}
 	if own && (!in.isLocal(s) || s.at(i+1) == "(" || name == "cub" || where == rocmOnly) {
 		sym := s.symbols[name]
-		if name == "warpSize" {
-			sym.addHomes(in.namespace)
+		if home := in.inner().namespace; home == nil {
+			sym.isGlobal = true
+		} else if name == "warpSize" {
+			s.project.homes[home.name] = true
 		}
 		sym.own, sym.inherited = true, false
 		s.symbols[name] = sym
@@ -304,13 +266,5 @@ func (s *source) learnName(i int, name string, where arm, in *scope) {
 
 // declaresConstant reports whether the name at i, which is given a value, is a constant, an enumerator or a template's parameter.
 func (s *source) declaresConstant(i int) bool {
-	if s.at(i-1) == "int" && (s.at(i+3) == ">" || s.at(i-2) == "<") {
-		return true
-	}
-	for j := i - 1; j >= i-4; j-- {
-		if s.is(j, "const", "constexpr", "enum") {
-			return true
-		}
-	}
-	return false
+	return s.at(i-1) == "int" && (s.at(i+3) == ">" || s.at(i-2) == "<") || s.mentions(i-4, i, "const", "constexpr", "enum")
 }

@@ -16,20 +16,16 @@ const none = "-"
 // A dictionary maps names, qualified names and headers to their translations.
 type dictionary struct {
 	entries map[string]string
-	scopes  map[string]bool // the first parts of the qualified names
-	filter  [4096]uint64    // a bit for the first part of each entry, which rules out most identifiers without a lookup
+	filter  [4096]uint64 // a bit for the first part of each entry, which rules out most identifiers without a lookup
 }
 
 func newDictionary(size int) *dictionary {
-	return &dictionary{entries: make(map[string]string, size), scopes: map[string]bool{}}
+	return &dictionary{entries: make(map[string]string, size)}
 }
 
 func (d *dictionary) add(from, to string) {
 	d.entries[from] = to
-	scope, _, qualified := strings.Cut(from, "::")
-	if qualified {
-		d.scopes[scope] = true
-	}
+	scope, _, _ := strings.Cut(from, "::")
 	bit := filterBit(scope)
 	d.filter[bit/64] |= 1 << (bit % 64)
 }
@@ -77,11 +73,9 @@ var builtin = sync.OnceValue(func() *table {
 
 // beginsName reports whether pasting something after text can make a CUDA name that needs translating.
 func (t *table) beginsName(text string) bool {
-	if !hasAnyPrefix(text, "cu", "CU", "nv", "NVRTC", "__nv", "make_cu") && !hasAnyPrefix(text, "__shfl") {
-		return false
-	}
 	i, _ := slices.BinarySearch(t.sorted, text+"\x00")
-	return strings.HasPrefix(text, "__shfl") || i < len(t.sorted) && strings.HasPrefix(t.sorted[i], text)
+	return strings.HasPrefix(text, "__shfl") ||
+		hasAnyPrefix(text, "cu", "CU", "nv", "NVRTC", "__nv", "make_cu") && i < len(t.sorted) && strings.HasPrefix(t.sorted[i], text)
 }
 
 var hipSpelling = strings.NewReplacer("cuda", "hip", "CUDA", "HIP", "THC", "THH")
@@ -95,10 +89,5 @@ func torchGPUHeader(name string) bool {
 func torchHeader(name string) bool { return hasAnyPrefix(name, "torch/", "ATen/", "c10/", "THC/") }
 
 func hasAnyPrefix(text string, prefixes ...string) bool {
-	for _, prefix := range prefixes {
-		if strings.HasPrefix(text, prefix) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(text, prefix) })
 }

@@ -1,6 +1,7 @@
 package hipify
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -16,20 +17,20 @@ import (
 // A project is the files of one translation, and the headers that they include.
 type project struct {
 	opt         Options
-	torch       func() Convention
 	userNames   *dictionary
 	userHeaders map[string]string
 	includeDirs []string
+	guessedDirs []string
 	workingDir  string
 	absolute    bool // whether findings give absolute paths, as the user did
 
 	files        map[string]*source // by absolute path; nil where there is no file
 	byBase       map[string][]*source
-	unreadable   map[*source]error
 	order        []*source       // each after the headers that it includes
 	variables    map[string]bool // those that are named like a type of CUDA's
 	properties   map[string]bool // those that hold a device's properties
-	switches     *switches
+	given        map[string]bool // the macros that the build defines, and the switches for ROCm that its sources do
+	homes        map[string]bool // the namespaces that declare a warpSize of their own
 	usesTorch    bool            // some file does, or the build says so
 	usesHalves   bool            // some file names a 16-bit floating-point type
 	ownFunctions map[string]bool // see learnOverloads
@@ -37,16 +38,16 @@ type project struct {
 
 func newProject(opt Options) (*project, error) {
 	p := &project{
-		opt: opt, torch: func() Convention { return opt.Torch },
-		userNames: newDictionary(0), userHeaders: map[string]string{}, variables: map[string]bool{}, properties: map[string]bool{},
+		opt: opt, userNames: newDictionary(0), userHeaders: map[string]string{}, variables: map[string]bool{}, properties: map[string]bool{},
 		usesTorch: opt.UsesTorch, ownFunctions: map[string]bool{},
-		switches: newSwitches(opt), files: map[string]*source{}, byBase: map[string][]*source{}, unreadable: map[*source]error{},
-	}
-	if opt.FindTorch != nil {
-		p.torch = sync.OnceValue(opt.FindTorch)
+		given: map[string]bool{}, homes: map[string]bool{}, files: map[string]*source{}, byBase: map[string][]*source{},
 	}
 	if err := checkMap(opt.Map); err != nil {
 		return nil, err
+	}
+	for _, define := range opt.Defines {
+		name, value, _ := strings.Cut(define, "=")
+		p.given[name] = value != "0"
 	}
 	for from, to := range opt.Map {
 		if qualifiedName.MatchString(from) {
@@ -80,43 +81,79 @@ func (p *project) show(path string) string {
 	return path
 }
 
-// File translates one text. The path names it in findings, tells its language by its extension,
-// and locates the headers that it includes. Those are read, to learn what they define, and keep their names.
-func File(path string, src []byte, opt Options) (Output, error) {
-	p, err := newProject(opt)
-	if err != nil {
-		return Output{}, err
-	}
-	s := &source{path: p.abs(path), shown: path, name: filepath.Base(path)}
-	if err := s.parse(src); err != nil {
-		return Output{}, err
-	}
-	p.files[s.path] = s
-	p.scan(s, nil)
-	p.chooseCards()
-	p.decideWidths()
-	p.rewrite(s)
-	return s.output(), nil
+// An assumption is a way to read a whole project that gives CUDA's results, but is not what its authors wrote for ROCm.
+type assumption uint8
+
+const (
+	hasToolkit assumption = 1 << iota
+	has32Lanes
+)
+
+var assumptions = map[assumption]string{
+	hasToolkit: "CUDA_VERSION and CUDART_VERSION are taken to be those of CUDA 12.9, since work would be left out otherwise",
+	has32Lanes: "C10_WARP_SIZE and at::cuda::warp_size() are taken to be 32, since the code that uses them also counts on 32 lanes",
 }
 
-func (s *source) output() Output {
-	hasPTX := slices.ContainsFunc(s.notes, func(n note) bool { return n.rule == ruleInlinePTX })
-	arch := 0
-	if s.setsArch {
-		arch = int(s.cudaArch)
+// bestOf translates a project. It keeps each assumption that removes errors and brings in nothing that ROCm lacks.
+func bestOf(opt Options, translate func(*project) (*Plan, error)) (best *Plan, err error) {
+	if opt.Torch != nil {
+		opt.Torch = sync.OnceValue(opt.Torch)
 	}
-	return Output{
-		HasPTX: hasPTX, CUDAArch: arch, Source: s.path, Shown: s.shown, Included: s.included, Name: s.name,
-		Original: s.original, Text: s.render(), Findings: s.findings(), Native: s.nativeFunctions(), source: s,
+	leastErrors, leastLacking := 0, 0
+	for _, a := range []assumption{0, hasToolkit, has32Lanes} {
+		trial := opt
+		trial.assumed |= a
+		p, err := newProject(trial)
+		if err != nil {
+			return nil, err
+		}
+		plan, err := translate(p)
+		if err != nil {
+			return nil, err
+		}
+		errs, lacking := 0, 0
+		for _, f := range plan.Findings {
+			if f.Severity == Error && !slices.Contains(opt.Allow, f.Rule) {
+				errs++
+			} else if f.Rule == ruleNoCounterpart || f.Rule == ruleInlinePTX {
+				lacking++
+			}
+		}
+		// Code that still follows the wave may be sized by a width that has become 32, with nothing to show it.
+		if best == nil || errs < leastErrors && lacking <= leastLacking && (a != has32Lanes || !slices.ContainsFunc(p.order, (*source).followsWave)) {
+			if best != nil {
+				plan.Assumptions = append(best.Assumptions, assumptions[a])
+			}
+			best, opt, leastErrors, leastLacking = plan, trial, errs, lacking
+		}
+		if leastErrors == 0 {
+			break
+		}
 	}
+	return best, nil
+}
+
+// File translates one text. The path names it in findings, tells its language by its extension,
+// and locates the headers that it includes. Those are read, to learn what they define, and keep their names.
+func File(path string, src []byte, opt Options) (*Plan, error) {
+	opt.KeepNames = true
+	return bestOf(opt, func(p *project) (*Plan, error) {
+		s := &source{path: p.abs(path), shown: path}
+		if err := s.parse(bytes.NewReader(src)); err != nil {
+			return nil, err
+		}
+		p.files[s.path] = s
+		p.scan(s, nil)
+		return p.translate(filepath.Dir(s.path), []*source{s})
+	})
 }
 
 // Tree translates the given files, and the sources under the given folders.
 func Tree(paths []string, opt Options) (*Plan, error) {
-	p, err := newProject(opt)
-	if err != nil {
-		return nil, err
-	}
+	return bestOf(opt, func(p *project) (*Plan, error) { return p.tree(paths) })
+}
+
+func (p *project) tree(paths []string) (*Plan, error) {
 	choice, err := p.choose(paths)
 	if err != nil {
 		return nil, err
@@ -142,7 +179,11 @@ func Tree(paths []string, opt Options) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
+	return p.translate(root, sources)
+}
 
+// translate runs the passes that follow scan.
+func (p *project) translate(root string, sources []*source) (*Plan, error) {
 	p.chooseCards()
 	p.decideWidths()
 	parallel(len(sources), func(i int) { p.rewrite(sources[i]) })
@@ -150,16 +191,20 @@ func Tree(paths []string, opt Options) (*Plan, error) {
 	if err := p.name(root, sources); err != nil {
 		return nil, err
 	}
-	plan := &Plan{Root: root, UsesTorch: p.usesTorch, Files: make([]Output, len(sources)), keepNames: opt.KeepNames}
+	plan := &Plan{Root: root, UsesTorch: p.usesTorch, Files: make([]Output, len(sources)), GuessedDirs: slices.Compact(slices.Sorted(slices.Values(p.guessedDirs)))}
 	parallel(len(sources), func(i int) { plan.Files[i] = sources[i].output() })
-	for _, s := range sources {
-		for _, inc := range s.includes {
-			if inc.guessed && !slices.Contains(plan.GuessedDirs, inc.base) {
-				plan.GuessedDirs = append(plan.GuessedDirs, inc.base)
-			}
-		}
+	for _, file := range plan.Files {
+		plan.Findings, plan.Native = append(plan.Findings, file.Findings...), append(plan.Native, file.Native...)
 	}
 	return plan, nil
+}
+
+func (s *source) output() Output {
+	return Output{
+		Source: s.path, Shown: s.shown, Included: s.included, Name: s.name, CUDAArch: int(s.ownArch),
+		HasPTX:   slices.ContainsFunc(s.notes, func(n note) bool { return n.Rule == ruleInlinePTX }),
+		Original: s.original, Text: s.render(), Findings: s.findings(), Native: s.nativeFunctions(), source: s,
+	}
 }
 
 // addHeaders returns the chosen sources with the headers that belong with them, sorted.
@@ -171,8 +216,8 @@ func (p *project) addHeaders(c *choice) ([]*source, error) {
 			if h == nil || h.selected || !c.wantsHeader(h.path) {
 				continue
 			}
-			if err := p.unreadable[h]; err != nil {
-				return nil, err
+			if h.err != nil {
+				return nil, h.err
 			}
 			h.selected = true
 			p.scan(h, nil)
@@ -203,43 +248,6 @@ func (p *project) root(folders []string, sources []*source) (string, error) {
 		}
 	}
 	return root, nil
-}
-
-// Path returns where Write(dir) puts the translation of a source, or mirrors a folder such as an
-// include directory. It reports false if the plan has no such file, and none under such a folder.
-func (p *Plan) Path(dir, source string) (string, bool) {
-	path, err := filepath.Abs(source)
-	if err != nil {
-		return "", false
-	}
-	bySource := func(o Output, path string) int { return cmp.Compare(o.Source, path) }
-	if i, ok := slices.BinarySearchFunc(p.Files, path, bySource); ok {
-		return filepath.Join(dir, p.Files[i].Name), true
-	}
-	prefix := strings.TrimSuffix(path, string(filepath.Separator)) + string(filepath.Separator)
-	i, _ := slices.BinarySearchFunc(p.Files, prefix, bySource)
-	if i == len(p.Files) || !within(path, p.Files[i].Source) || !within(p.Root, path) {
-		return "", false
-	}
-	return filepath.Join(dir, folderName(p.Root, path, p.keepNames)), true
-}
-
-// Findings returns the findings of all files, in order.
-func (p *Plan) Findings() []Finding {
-	var all []Finding
-	for _, file := range p.Files {
-		all = append(all, file.Findings...)
-	}
-	return all
-}
-
-// Native returns the functions of all files that follow the wave's width, in order.
-func (p *Plan) Native() []NativeFunction {
-	var all []NativeFunction
-	for _, file := range p.Files {
-		all = append(all, file.Native...)
-	}
-	return all
 }
 
 // parallel calls do(0) to do(n-1) on all processors.

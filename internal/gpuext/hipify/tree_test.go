@@ -76,15 +76,11 @@ func TestIncludesFollowNames(t *testing.T) {
 	} {
 		equal(t, name, output(t, plan, name), want)
 	}
-	for source, want := range map[string]string{"cuda": "out/hip", "cuda/op_cuda.cu": "out/hip/op_hip.hip", ".": "out", "cud": "", "..": ""} {
-		path, _ := plan.Path("out", filepath.Join(dir, source))
-		equal(t, source, path, want)
-	}
 }
 
 func TestAmbiguousInclude(t *testing.T) {
 	dir := writeFiles(t, t.TempDir(), map[string]string{"a.cpp": "#include \"x.h\"\n", "one/x.h": cudaCode, "two/x.h": cudaCode})
-	equal(t, "without -I", brief(tree(t, Options{}, dir).Findings()), "1:ambiguous-include")
+	equal(t, "without -I", brief(tree(t, Options{}, dir).Findings), "1:ambiguous-include")
 	equal(t, "with -I", output(t, tree(t, Options{IncludeDirs: []string{dir + "/two"}}, dir), "a_hip.cpp"), "#include \"x_hip.h\"\n")
 }
 

@@ -30,10 +30,7 @@ func ParseMap(data []byte) (map[string]string, error) {
 		parse = parseJSON
 	}
 	pairs, err := parse(text)
-	if err != nil {
-		return nil, err
-	}
-	return pairs, checkMap(pairs)
+	return pairs, errors.Join(err, checkMap(pairs))
 }
 
 func parseJSON(text string) (map[string]string, error) {
@@ -68,8 +65,9 @@ func parseJSON(text string) (map[string]string, error) {
 }
 
 func addPair(pairs map[string]string, from, to string) error {
-	if err := checkPair(from, to); err != nil {
-		return err
+	names := qualifiedName.MatchString(from) && qualifiedName.MatchString(to)
+	if headers := headerPath.MatchString(from) && (headerPath.MatchString(to) || qualifiedName.MatchString(to)); !names && !headers {
+		return fmt.Errorf("%.80q and %.80q are neither two C++ names nor two headers", from, to)
 	}
 	if earlier, ok := pairs[from]; ok && earlier != to {
 		return fmt.Errorf("%s is already mapped to %s", from, earlier)
@@ -97,22 +95,12 @@ func parsePairs(text string) (map[string]string, error) {
 	return pairs, nil
 }
 
-func checkPair(from, to string) error {
-	if qualifiedName.MatchString(from) && qualifiedName.MatchString(to) ||
-		headerPath.MatchString(from) && (headerPath.MatchString(to) || qualifiedName.MatchString(to)) {
-		return nil
-	}
-	return fmt.Errorf("%.80q and %.80q are neither two C++ names nor two headers", from, to)
-}
-
-// checkMap also refuses a map under which a second translation would change the first.
+// checkMap refuses a map under which a second translation would change the first.
 func checkMap(pairs map[string]string) error {
 	var errs []error
 	for _, from := range slices.Sorted(maps.Keys(pairs)) {
 		to := pairs[from]
-		if err := checkPair(from, to); err != nil {
-			errs = append(errs, err)
-		} else if again, ok := pairs[to]; ok && again != to {
+		if again, ok := pairs[to]; ok && again != to {
 			errs = append(errs, fmt.Errorf("%s is mapped to %s, which is itself mapped to %s", from, to, again))
 		}
 	}

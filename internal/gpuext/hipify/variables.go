@@ -8,11 +8,8 @@ import "github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
 // learnVariable records whether the identifier at i declares such a variable.
 func (p *project) learnVariable(s *source, i int) {
 	name, names := s.at(i), builtin().names
-	if !names.has(name) || !s.is(i+1, "=", ";", ",", ")", "[") || !s.declares(i) && !s.is(i-1, "*", "&") ||
-		names.entries[name+"_t"] != names.entries[name] {
-		return
-	}
-	if !s.is(i-2, "typedef") && !s.is(i-3, "typedef") {
+	if names.has(name) && names.entries[name+"_t"] == names.entries[name] &&
+		s.is(i+1, "=", ";", ",", ")", "[") && (s.declares(i) || s.is(i-1, "*", "&")) && !s.mentions(i-3, i-1, "typedef") {
 		p.variables[name] = true
 	}
 }

@@ -1,7 +1,6 @@
 package hipify
 
 import (
-	"slices"
 	"strings"
 
 	"github.com/gornnt/rnnt/internal/gpuext/hipify/cpp"
@@ -9,6 +8,12 @@ import (
 
 // Code learns the size of a warp in three ways: warpSize, the member of that name in a device's properties,
 // and a device's attribute. In code for 32 lanes each of them is made to give 32.
+
+// holdsTo32 reports whether token i is one of PyTorch's two names for the wave's width, and is to be treated as warpSize is.
+func (s *source) holdsTo32(i int) bool {
+	return s.project.opt.assumed&has32Lanes != 0 &&
+		(s.at(i) == "C10_WARP_SIZE" || s.spell(i-4, i+2) == "at::cuda::warp_size()" && s.at(i-5) != "::") && !s.meansWave(s.author(i))
+}
 
 // isBuiltIn reports whether the warpSize at i, which no local name hides, is read as CUDA's variable.
 func (s *source) isBuiltIn(i int) bool {
@@ -18,10 +23,10 @@ func (s *source) isBuiltIn(i int) bool {
 
 // meansOwn reports whether the warpSize at i is the one that the project declares. One in a namespace hides nothing outside it.
 func (e *examiner) meansOwn(i int, sym symbol) bool {
-	if !sym.own || sym.homes == "" {
+	if !sym.own || sym.isGlobal {
 		return sym.own
 	}
-	return !e.isBuiltIn(i) || e.at(i-1) != "::" && (e.usesWarpSize || slices.ContainsFunc(strings.Fields(sym.homes), e.it.sees))
+	return !e.isBuiltIn(i) || e.at(i-1) != "::" && (e.usesWarpSize || e.it.seesOwnWarpSize())
 }
 
 func (s *source) isWritten(i int) bool { return s.at(i+1) == "=" && s.at(i+2) != "=" }
@@ -42,21 +47,6 @@ func (p *project) learnProperties(s *source, i int, name string) {
 			p.properties[s.at(i-1)] = true
 		}
 	}
-}
-
-// opener returns the "(" or "[" that token i closes, or -1 if it is not near.
-func (s *source) opener(i int) int {
-	const longestList = 100
-	for j, depth := i, 0; j > i-longestList && s.kind(j) != cpp.End; j-- {
-		if s.is(j, ")", "]") {
-			depth++
-		} else if s.is(j, "(", "[") {
-			if depth--; depth == 0 {
-				return j
-			}
-		}
-	}
-	return -1
 }
 
 // objectStart returns the first token of the expression that ends at i, such as a::b(c)[d].e, or -1 if that is not plain.
@@ -110,30 +100,23 @@ var (
 
 // asksForWarpAttribute reports whether token i starts a call that asks a device for the size of its warps.
 func (s *source) asksForWarpAttribute(i int) bool {
-	if !s.is(i, attributeGetters...) || s.at(i+1) != "(" {
-		return false
-	}
-	end := s.closer(i)
-	for ; i < end; i++ {
-		if s.is(i, warpAttributes...) {
-			return true
-		}
-	}
-	return false
+	return s.is(i, attributeGetters...) && s.mentions(i, s.closer(i), warpAttributes...)
 }
 
 // giveWarpSize makes token i, which asks for the size of a warp, give 32. It reports whether that is all that the token needs.
 func (s *source) giveWarpSize(i int) bool {
 	refuse := func() {
-		s.reportWrong(i, ruleMixedWidth, "this reads the wave's width, which is 64 on some AMD cards, in code for 32 lanes", "write 32")
+		s.reportAs(Error, i, ruleMixedWidth, "this reads the wave's width, which is 64 on some AMD cards, in code for 32 lanes", "write 32")
 	}
 	switch {
 	case s.is(i, warpAttributes...): // it goes to a getter that is out of sight
 		refuse()
 		return false
-	case s.at(i) != "warpSize":
-		s.replace(i, "gpuext_warp_attribute")
-		s.supply("warp_attribute")
+	case s.is(i, attributeGetters...):
+		s.replace(i, s.supply("warp_attribute"))
+	case s.at(i) == "warp_size":
+		s.replaceName(i-4, i, "int")
+		s.insert(i+2, "32")
 	case s.is(i-1, ".", "->"):
 		start := s.objectStart(i - 2)
 		if start < 0 || s.at(start-1) == "&" && s.is(start-2, "(", ",", "=") {

@@ -11,20 +11,18 @@ func (it *item) reportWidths() {
 	if s.extension() == ".hip" {
 		return
 	}
-	fixed, native := it.evidence[width32], it.evidence[widthNative]
+	fixed, native := it.evidence(width32), it.evidence(widthNative)
 	switch {
 	case it.flags&bothWidths == bothWidths && !it.isValue:
 		// An arm for ROCm has its own uses for 32, such as cards with 32 lanes.
 		if s.author(fixed) == shared || it.flags&(spansHalves|spansUnlessFixed) != 0 {
-			s.reportMix(fixed, native)
 			// A kernel whose lanes exchange nothing may split its threads by 32 for reasons of its own.
 			isTile := it.flags&(flexible|byHand|spansHalves) == 0 && s.symbols[s.at(fixed)].is32 && !laneName.MatchString(s.at(fixed))
-			if isTile || slices.ContainsFunc(it.launches, func(l launch) bool { return l.token == fixed && l.kernel.lanes&(flexible|byHand) == 0 }) {
-				s.notes[len(s.notes)-1].wrong = false
-			}
+			launchesTile := slices.ContainsFunc(it.launches, func(l launch) bool { return l.token == fixed && l.kernel.lanes&(flexible|byHand) == 0 })
+			s.reportMix(severityOf(!isTile && !launchesTile), fixed, native)
 		}
 	case it.flags&bothWidths == 0 && it.flags&flexible != 0 && it.callers&bothWidths == bothWidths:
-		s.reportWrong(it.first, ruleMixedWidth, it.name+" is used both by code that counts on 32 lanes and by code that follows the wave's width",
+		s.reportAs(Error, it.evidence(flexible), ruleMixedWidth, it.name+" is used both by code that counts on 32 lanes and by code that follows the wave's width",
 			"give it a width parameter, or use one width throughout")
 	}
 	if it.coalesced != 0 && it.flags&(width32|namesWidth) != 0 && !it.native() && s.arms[it.coalesced] == shared {
@@ -32,56 +30,44 @@ func (it *item) reportWidths() {
 			"use tiled_partition<32>, unless any group will do")
 	}
 	for _, l := range it.launches {
-		if l.narrow != 0 && l.kernel.lanes&widthNative != 0 && s.arms[l.narrow] == shared {
-			s.reportMix(l.narrow, l.token)
+		if l.narrow != 0 && l.kernel.lanes&(widthNative|fillsWaves) != 0 && s.arms[l.narrow] == shared {
+			s.reportMix(Error, l.narrow, l.token)
 		}
 	}
-	for _, i := range it.barriers {
-		if !it.native() && s.arms[i] == shared {
-			s.report(i, ruleWarpBarrier, "only some warps reach this barrier, which CUDA leaves undefined; the two warps of a 64-lane wave do not wait for each other at it",
-				"move it out of the branch")
-		}
-	}
-	for _, i := range it.spins {
-		if !it.native() && s.arms[i] == shared {
-			s.report(i, ruleWarpSpin, "two warps run in step in a 64-lane wave, so this loop never ends if it waits for the other one",
-				"wait with __syncthreads(), or do the work that ends the wait inside the loop")
+	for _, n := range it.hazards {
+		if !it.native() && s.arms[n.token] == shared {
+			s.report(n.token, n.Rule, n.Message, n.Advice)
 		}
 	}
 }
 
-func (s *source) reportMix(fixed, native int) {
-	s.reportWrong(fixed, ruleMixedWidth, fmt.Sprintf("this counts on 32 lanes, but %s follows the wave, which has 64 on some AMD cards", s.reason(native, "\x00")),
+func (s *source) reportMix(severity string, fixed, native int) {
+	s.reportAs(severity, fixed, ruleMixedWidth, fmt.Sprintf("this counts on 32 lanes, but %s follows the wave, which has 64 on some AMD cards", s.reason(native)),
 		"use 32 throughout, or the wave's width throughout with 64-bit masks")
-	s.notes[len(s.notes)-1].other = native
 }
 
-// reason names token i, on the given line, as the cause of the wave's width.
-func (s *source) reason(i int, line string) string {
+// reason names token i as the cause of the wave's width.
+func (s *source) reason(i int) string {
 	if name := s.at(i); s.arms[i] != rocmOnly || isPrimitive(name) || nativeWidths[name] || name == "warpSize" {
-		return name + " on line " + line
+		return fmt.Sprint(name, " on line ", s.line(i))
 	}
-	return "the ROCm arm on line " + line
+	return fmt.Sprint("the ROCm arm on line ", s.line(i))
 }
 
 // nativeFunctions lists the functions and classes of the file that have got the wave's width.
 func (s *source) nativeFunctions() []NativeFunction {
 	var list []NativeFunction
-	var lines lineIndex
 	for _, it := range s.items {
 		if !it.native() || it.flags == 0 || it.isMacro || it.isValue || it.name == "" || s.extension() == ".hip" {
 			continue
 		}
-		if lines == nil {
-			lines = indexLines(s.text)
-		}
 		why := "the code that it works with"
-		if i := it.evidence[widthNative]; it.flags&widthNative != 0 {
-			why = s.reason(i, fmt.Sprint(lines.line(s.tokens[i].Pos)))
+		if it.flags&widthNative != 0 {
+			why = s.reason(it.evidence(widthNative))
 		} else if it.flags&prefersWave != 0 {
-			why = s.reason(it.ported, fmt.Sprint(lines.line(s.tokens[it.ported].Pos)))
+			why = s.reason(it.evidence(prefersWave))
 		}
-		list = append(list, NativeFunction{s.shown, lines.line(s.tokens[it.nameAt].Pos), it.name, why})
+		list = append(list, NativeFunction{s.shown, s.line(it.nameAt), it.name, why})
 	}
 	return list
 }

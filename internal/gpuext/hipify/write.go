@@ -88,7 +88,7 @@ func (p *Plan) Write(dir string) (int, error) {
 				after[file.Name] = entry
 			}
 		case errors.Is(err, fs.ErrNotExist):
-			pending = append(pending, func() error { return createFile(path, file.Text, 0) })
+			pending = append(pending, func() error { return createFile(path, file.Text, 0o666) })
 			during[file.Name], after[file.Name] = manifestEntry{source, []string{hash(nil), entry.Hashes[0]}}, entry
 		case err == nil && slices.Contains(before, hash(existing)) && source != file.Name:
 			pending = append(pending, func() error { return replaceFile(path, file.Text) })
@@ -149,26 +149,15 @@ func replaceFile(path string, data []byte) error {
 
 // createFile writes a file that does not exist yet, and the folders above it.
 func createFile(path string, data []byte, mode fs.FileMode) error {
-	const flags = os.O_WRONLY | os.O_CREATE | os.O_EXCL
-	file, err := os.OpenFile(path, flags, 0o666)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = os.MkdirAll(filepath.Dir(path), 0o777); err == nil {
-			file, err = os.OpenFile(path, flags, 0o666)
-		}
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return err
 	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return err
 	}
-	if mode != 0 {
-		err = file.Chmod(mode)
-	}
-	if err == nil {
-		_, err = file.Write(data)
-	}
-	if closeErr := file.Close(); err == nil {
-		err = closeErr
-	}
-	if err != nil {
+	_, err = file.Write(data)
+	if err = errors.Join(err, file.Close()); err != nil {
 		os.Remove(path)
 	}
 	return err
@@ -180,9 +169,6 @@ const BackupSuffix = ".prehip"
 // WriteInPlace replaces the sources that change, and returns how many it did. The plan must keep names.
 // Each original stays beside it under BackupSuffix, followed by a number if another backup has that name.
 func (p *Plan) WriteInPlace() (int, error) {
-	if !p.keepNames {
-		return 0, errors.New("a plan that renames files cannot be written in place")
-	}
 	done := map[string]bool{} // links can give a file several names
 	for _, file := range p.Files {
 		if bytes.Equal(file.Original, file.Text) {

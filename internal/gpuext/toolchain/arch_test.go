@@ -23,6 +23,7 @@ func TestArchLists(t *testing.T) {
 		{cuda, "native", "set TORCH_CUDA_ARCH_LIST"},
 		{rocm, "gfx1100; GFX942 ,gfx942;", "gfx942 gfx1100"},
 		{rocm, "gfx90a:sramecc+:xnack- gfx10-3-generic", "gfx10-3-generic gfx90a:sramecc+:xnack-"},
+		{rocm, "gfx1250 gfx1153 gfx1152 gfx1032 gfx1031", "gfx1031 gfx1032 gfx1152 gfx1153 gfx1250"},
 		{rocm, "gfx942$(x)", "is no AMD architecture"},
 		{rocm, "native", "set PYTORCH_ROCM_ARCH"},
 	} {

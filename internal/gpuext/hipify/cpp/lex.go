@@ -4,7 +4,10 @@
 // accepts any input: what a compiler would reject still becomes tokens.
 package cpp
 
-import "strings"
+import (
+	"regexp"
+	"strings"
+)
 
 // Kind is the class of a token.
 type Kind uint8
@@ -31,19 +34,13 @@ type Token struct {
 // Text returns the token as the compiler reads it, without line splices.
 func (t Token) Text(src string) string {
 	if t.Spliced {
-		return unsplice(src[t.Pos:t.End])
+		return Splice.ReplaceAllString(src[t.Pos:t.End], "")
 	}
 	return src[t.Pos:t.End]
 }
 
-func unsplice(s string) string {
-	l := lexer{src: s}
-	var b strings.Builder
-	for i := l.skip(0); i < len(s); i = l.skip(i + 1) {
-		b.WriteByte(s[i])
-	}
-	return b.String()
-}
+// Splice matches a backslash that joins two lines.
+var Splice = regexp.MustCompile(`\\[ \t]*(\r\n?|\n)`)
 
 // BOM is the byte order mark in UTF-8.
 const BOM = "\xef\xbb\xbf"

@@ -62,7 +62,7 @@ func FuzzLex(f *testing.F) {
 			if token.Pos < done || token.End < token.Pos || int(token.End) > len(src) {
 				t.Fatal("overlaps or overruns: ", about)
 			}
-			if gap := unsplice(src[done:token.Pos]); strings.Trim(gap, " \t\f\v\r\n\x00") != "" {
+			if gap := Splice.ReplaceAllString(src[done:token.Pos], ""); strings.Trim(gap, " \t\f\v\r\n\x00") != "" {
 				t.Fatalf("%q is lost before %s", gap, about)
 			}
 			if i < len(all)-1 && (token.Text(src) == "") != (token.Kind == End) || token.Kind == Header && len(token.Text(src)) < 2 {
