@@ -14,7 +14,8 @@ import (
 	"github.com/gornnt/rnnt/internal/gpuext/manylinux"
 )
 
-// neighbours are the packages that --with names.
+// neighbours are the packages that --with names. One in an environment or a folder of wheels counts only if the wheel
+// requires it with no extra, fails to import without it, or links it and it is PyTorch, or if one that counts requires it.
 type neighbours struct {
 	*tree
 	layout

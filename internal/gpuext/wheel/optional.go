@@ -19,6 +19,11 @@ type replay struct {
 }
 
 // markOptional gives each fault the files that it stops, and marks it if the import needs none of them.
+//
+// The import needs what it imports or opens on its way, also through another extension that holds the dotted name.
+// It does not need what a try catches the failure of, unless the handler raises, its fallback fails too, or register_fake
+// later names one of its operators. Nor does it need what only uncalled functions load, or what it never reaches,
+// unless that is leftToUser.
 func (au *auditor) markOptional() {
 	r := &replay{site: au.site, broken: map[*file][]int{}, entries: map[*file]bool{}, tried: map[*file]bool{}}
 	r.collect(au)
