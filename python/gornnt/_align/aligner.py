@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from .._joint_batch import JointBatch
-from . import encoder, memory, passages, spelling, timing
-from .confidence import Confidence
+from . import anchors, confidence, encoder, memory, path, revision, spelling, timing
+from .cells import Scorer
 from .files import InputError
 from .models import Samples, Transducer, evaluating
 from .progress import Progress
 from .silence import Loudness
-from .words import SUSPECT_BELOW, Word
+from .words import Word
 
 # Fast speech has about 20. The lattice sets no limit, since a transducer may emit many labels in one frame.
 MOST_CHARACTERS_PER_SECOND = 50
@@ -44,7 +44,7 @@ class Aligned(NamedTuple):
 class Aligner:
     def __init__(self, model: Transducer) -> None:
         self.model = model
-        self._speller, self._confidence = spelling.Speller(model.tokens), Confidence(model)
+        self._speller, self._scorer = spelling.Speller(model.tokens), Scorer(model.vocabulary)
 
     @functools.cached_property
     def sample_batch(self) -> JointBatch:
@@ -79,16 +79,12 @@ class Aligner:
         with evaluating(self.model.module):
             with torch.backends.cudnn.flags(enabled=False) if too_long else contextlib.nullcontext():
                 batch = self.model.joint_batch(encoded, labels)
-            path = batch.align()
-            if path.scores.isnan().any():
-                raise InputError("the model's output has NaN")
-            if path.scores.isinf().any():
-                raise InputError("there is more text than the audio can hold, with this model's frames")
-            probabilities = self._confidence.of_labels(batch, path)
-            if passages.collapse(batch, path, probabilities < SUSPECT_BELOW):
-                probabilities = self._confidence.of_labels(batch, path)
+            held = [anchors.find(self.model, batch, b, frames) for b, frames in enumerate(encoded)]
+            best, cuts = path.best(batch, held, self.model.stride / self.model.rate)
+            probabilities = self._scorer.confidences(batch, best)
+            revision.revise(self._scorer, batch, best, probabilities, cuts)
             costs = batch.loss("none", omega=0.0).tolist() if with_costs else [math.nan] * len(labels)
-        rows = path.frames.tolist(), path.durations.tolist(), probabilities.tolist(), costs
+        rows = best.frames.tolist(), best.durations.tolist(), probabilities.tolist(), costs
         return [
             Aligned(self._words(utterance, *row), cost / len(utterance.transcript.labels))
             for utterance, *row, cost in zip(utterances, *rows, strict=True)
@@ -98,17 +94,14 @@ class Aligner:
         self, utterance: Utterance, frames: list[int], durations: list[int], probabilities: list[float]
     ) -> list[Word]:
         spellings, rate = utterance.transcript.words, self.model.rate
-        frame, length = 1000 * self.model.stride / rate, 1000 * len(utterance.samples) // rate
-        # A word is as doubtful as its least likely label. A lone dash has none, and claims nothing.
-        confidences = [
-            min((probabilities[u] for u in word.spoken), default=1.0) if word.known else 0.0
-            for word in spellings
-        ]
+        ticks = timing.TICKS_PER_SECOND
+        frame, length = ticks * self.model.stride / rate, ticks * len(utterance.samples) // rate
+        confidences = confidence.of_words(spellings, frames, probabilities)
         spans = timing.word_times(spellings, confidences, frames, durations, frame, length)
         times = itertools.starmap(Loudness(utterance.samples, rate).trim, spans)
         return [
-            Word(word.text, start / 1000, end / 1000, float(f"{confidence:.4g}"))
-            for word, (start, end), confidence in zip(spellings, times, confidences, strict=True)
+            Word(word.text, start / ticks, end / ticks, float(f"{value:.4g}"))
+            for word, (start, end), value in zip(spellings, times, confidences, strict=True)
         ]
 
 

@@ -12,7 +12,7 @@ from .files import InputError
 
 
 def check_fits(sample: JointBatch, frames: int, labels: int) -> None:
-    """`sample` is any batch of the model. This counts the lattice alone, so what it refuses cannot run."""
+    """`sample` is any batch of the model. This counts the whole lattice, as if no anchor will cut it."""
     sides = [torch.empty(1, rows, sample.weight.shape[1], device="meta") for rows in (frames, labels + 1)]
     indices = indices_of(
         torch.empty(1, labels, device="meta"), sample.logit_lengths, sample.target_lengths, {}

@@ -7,6 +7,7 @@ pause that follows. The waveform shows where that pause is. A word only ever get
 import numpy as np
 
 from .models import Samples
+from .timing import TICKS_PER_SECOND
 
 _STEP = 10  # milliseconds
 _AROUND = 50  # the steps on either side of a word in which the noise level is found
@@ -18,11 +19,11 @@ class Loudness:
     def __init__(self, samples: Samples, rate: int) -> None:
         width = rate * _STEP // 1000
         steps = samples[: len(samples) // width * width].reshape(-1, width)
-        self._step = 1000 * width / rate
+        self._step = TICKS_PER_SECOND * width / rate
         self._decibels = 10 * np.log10(np.einsum("ij,ij->i", steps, steps) + 1e-12)
 
     def trim(self, start: int, end: int) -> tuple[int, int]:
-        """The times are in milliseconds."""
+        """The times are in ticks."""
         first, last = round(start / self._step), round(end / self._step)
         word = self._decibels[first:last]
         if not len(word):

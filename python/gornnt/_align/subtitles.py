@@ -99,5 +99,7 @@ def write(path: Path, words: Sequence[Word], transcript: str, seconds: float) ->
             start, following = words[first].start, words[end].start if end < len(words) else seconds
             stop = max(words[end - 1].end, min(start + SHORTEST_SECONDS, following))
             lines = "\\N".join(map(escape, text.lines(first, end)))
-            file.append(pysubs2.SSAEvent(start=round(1000 * start), end=round(1000 * stop), text=lines))
+            # Words that were not said may have under a millisecond, and a subtitle must end after it starts.
+            shown = max(round(1000 * start), file[-1].end if file else 0)
+            file.append(pysubs2.SSAEvent(start=shown, end=max(round(1000 * stop), shown + 1), text=lines))
     file.save(str(path), format_=kind, keep_ssa_tags=True)

@@ -8,9 +8,11 @@ import regex  # type: ignore[import-untyped]
 from .spelling import Spelling
 from .words import SUSPECT_BELOW
 
-# In milliseconds, like all the times here. A TextGrid or a subtitle cannot hold a word of no length.
+# Times are counted in ticks. A TextGrid cannot hold a word of no length, so each has at least one, and they
+# are short so that pages of text that were not said take next to no time from the other words.
+TICKS_PER_SECOND = 10_000
 SHORTEST = 1
-UNHEARD = 300  # the most that a word with no label takes from the pause beside it
+UNHEARD = 3_000  # the most that a word with no label takes from the pause beside it
 
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}\p{Pd}¿¡]+")  # standing alone, these go with the next word
 

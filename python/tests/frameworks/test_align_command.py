@@ -1,6 +1,7 @@
 """gornnt-align's formats, refusals and corpus mode. It runs in this process, to spare the imports."""
 
 import html
+import itertools
 import json
 import random
 import re
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pysubs2
 import pytest
 import safetensors.torch
 import tiny_nemo
@@ -146,6 +148,18 @@ def test_subtitles_are_readable():
     words = [Word(token, i, i + 1, 1) for i, token in enumerate(["東京", "です。", "はい", "OK"])]
     formats.WRITERS[".srt"](Path("a.srt"), formats.Result("a", 4, "東京です。はい OK", words))
     assert cue_texts(Path("a.srt").read_text()) == ["東京です。", "はい OK"]
+
+
+def test_a_passage_that_is_not_said_keeps_its_text_in_each_format(run, listener):
+    Path("talk.txt").write_text(text := "Ee. " * 30 + "bad cafe gab face")
+    tones.record("talk.wav", SAID.lstrip())
+    for name in "a.vtt", "a.TextGrid":
+        run(f"talk.wav talk.txt -o {name}")
+    cues = pysubs2.load("a.vtt")
+    assert " ".join(cue.plaintext for cue in cues).split() == text.split()
+    assert all(a.start < a.end <= b.start for a, b in itertools.pairwise(cues))
+    intervals = textgrid.openTextgrid("a.TextGrid", False).getTier("words").entries
+    assert [interval.label for interval in intervals] == text.split() and intervals[30].start < 0.01
 
 
 @pytest.mark.parametrize("repeats", [1, 40])

@@ -16,7 +16,20 @@ import tiny_transformers as tiny
 import tones
 import torch
 from batches import ROOT, snippets
-from gornnt._align import audio, encoder, memory, models, silence, spelling, timing
+from gornnt._align import (
+    anchors,
+    audio,
+    cells,
+    confidence,
+    encoder,
+    memory,
+    models,
+    path,
+    revision,
+    silence,
+    spelling,
+    timing,
+)
 from gornnt._align.aligner import Aligner
 from gornnt._align.words import SUSPECT_BELOW
 
@@ -74,8 +87,113 @@ def test_a_passage_that_the_text_lacks_moves_no_other_word():
 def test_a_passage_that_is_not_said_collapses_although_the_model_expects_durations():
     said = "bad fage gab fade dab"
     words = align(said, "bad fage " + "cc " * 20 + "gab fade dab", tones.Listener(duration_lead=20))
-    assert [word.start for word in words[:2] + words[-3:]] == [start for start, _ in true_times(said)]
+    # Each of the 20 words takes 0.1 ms.
+    np.testing.assert_allclose(times(words[:2] + words[-3:]), true_times(said), rtol=0, atol=0.002)
     assert [word.confidence < SUSPECT_BELOW for word in words] == 2 * [False] + 20 * [True] + 3 * [False]
+
+
+class Sharp(tones.Listener):
+    """As under a real model, a label that is not said costs far more in some frames than in others."""
+
+    def joint_batch(self, encoded, labels):
+        batch = super().joint_batch(encoded, labels)
+        for token in "c", "C", "▁c", "▁C":
+            batch.weight[self.vocabulary[token]] = -60
+            batch.weight[self.vocabulary[token], tones.LETTERS.index("g")] = 0
+        return batch
+
+
+@pytest.mark.parametrize("durations", [(0, 1), ()])
+def test_words_that_are_not_said_draw_no_right_word_to_where_they_cost_least(monkeypatch, durations):
+    said, text = "bad  fed  bee      g  fade", "bad cc cc fed bee fade"
+
+    def right_starts():
+        return [word.start for word in align(said, text, Sharp(durations)) if word.text != "cc"]
+
+    want = [start for start, _ in true_times(said.replace("g", " "))]
+    assert right_starts() == want
+    monkeypatch.setattr(revision, "_MOST_CELLS", 0)
+    assert right_starts() != want
+
+
+@pytest.mark.parametrize("durations", [(0, 1), ()])
+def test_a_long_passage_that_is_not_said_draws_no_right_word_along(monkeypatch, durations):
+    draw = random.Random(0)
+    said = ["".join(draw.sample("abdef", 4)) for _ in range(80)]
+    sound, text = " ".join(said) + " g", " ".join([*said[:40], *["cc"] * 60, *said[40:]])
+
+    def right_starts():
+        return [word.start for word in align(sound, text, Sharp(durations)) if word.text != "cc"]
+
+    want = [start for start, _ in true_times(sound)[:-1]]
+    assert right_starts() == want
+    monkeypatch.setattr(anchors, "_SHORTEST_SECONDS", math.inf)
+    monkeypatch.setattr(revision, "_MOST_CELLS", 20_000)
+    assert right_starts() != want
+
+
+@pytest.mark.parametrize("durations", [(0, 1), (1,), ()])
+def test_no_time_shifts_where_a_lattice_is_cut(monkeypatch, durations):
+    draw, lengths = random.Random(0), []
+    sounds = [" ".join("".join(draw.sample("abdef", 4)) for _ in range(words)) for words in (90, 5)]
+    aligner, find, align_part = Aligner(tones.Listener(durations)), anchors.find, path._align
+    monkeypatch.setattr(path, "_PART_SECONDS", 5)
+    monkeypatch.setattr(path, "_align", lambda *a: lengths.append(int(a[0].logit_lengths)) or align_part(*a))
+    monkeypatch.setattr(anchors, "find", lambda *a: [anchors.Anchor(u, t + 1) for u, t in find(*a)])
+    utterances = [aligner.utterance(tones.say(sound), sound) for sound in sounds]
+    encoded = encoder.encode(aligner.model, [utterance.samples for utterance in utterances], lambda _: None)
+    assert [times(one.words) for one in aligner.align(utterances, encoded)] == list(map(true_times, sounds))
+    assert len(lengths) > 6 and max(lengths) < 100
+
+
+def test_anchors_give_way_if_they_leave_no_path():
+    draw = random.Random(0)
+    said = ["".join(draw.choices("abdef", k=4)) for _ in range(60)]
+    sound, text = " ".join(said) + " " * 200, " ".join([*said[:30], *["cc"] * 50, *said[30:]])
+    check_contract(align(sound, text, tones.Listener((1,))), text, len(tones.say(sound)) / 16000)
+
+
+def test_the_longest_increasing_subsequence():
+    draw = random.Random(0)
+    for length in range(9):
+        values = draw.sample(range(20), length)
+        found = [values[k] for k in reversed(list(anchors._longest_increasing(values)))]
+        every = [list(c) for n in range(length + 1) for c in itertools.combinations(values, n)]
+        increasing = [chosen for chosen in every if chosen == sorted(chosen)]
+        assert found in increasing and len(found) == len(increasing[-1])
+
+
+def test_a_wrong_word_takes_the_speech_between_its_neighbours():
+    said = "bad      fee      dab"
+    assert times(align(said, "bad ccc dab", Sharp())) == true_times(said)
+
+
+def test_words_squeezed_into_one_frame_share_their_lowest_confidence():
+    words = [spelling.Spelling("a", [u], True) for u in range(5)]
+    probabilities = [0.9, 0.02, 1e-6, 0.3, 0.8]
+    assert confidence.of_words(words, [0, 4, 4, 4, 4], probabilities) == [0.9, 1e-6, 1e-6, 1e-6, 0.8]
+
+
+def test_a_long_text_of_another_recording_is_refused_before_its_lattice(monkeypatch):
+    def phrases(seed):
+        draw = random.Random(seed)
+        return ["".join(draw.choices(tones.LETTERS, k=4)) + " " for _ in range(200)]
+
+    said, other = phrases(0), phrases(1)
+    spoken = "".join(said)
+    align(spoken, "".join(other[:20]))  # a small lattice is never refused
+    monkeypatch.setattr(anchors, "_REFUSED_FROM", 0)
+    monkeypatch.setattr(revision, "_MOST_CELLS", 0)
+    third_wrong = [(other if i % 3 == 0 else said)[i] for i in range(200)]
+    for text in said[90:110], other + said, third_wrong:
+        align(spoken, "".join(text))
+    align("bad cafe " * 100, "bad cafe " * 100)
+
+    monkeypatch.delattr(gornnt.JointBatch, "align")
+    out_of_order = [word for i in reversed(range(0, 200, 10)) for word in said[i : i + 10]]
+    for sound, text in (spoken, other), (spoken, out_of_order), (" " * 999, said):
+        with pytest.raises(ValueError, match="text does not match the recording"):
+            align(sound, "".join(text))
 
 
 def test_words_that_cannot_be_spelled_keep_their_place():
@@ -132,10 +250,10 @@ def test_silence_is_trimmed_from_a_words_edges_but_not_a_weak_sound():
     samples[4 * 1280 : 5 * 1280] *= 0.05  # as weak as a fricative
     samples += np.random.default_rng(0).normal(0, 0.002, len(samples)).astype(np.float32)
     loudness = silence.Loudness(samples, 16000)
-    assert [loudness.trim(*span) for span in ((80, 560), (200, 300), (5, 6))] == [
-        (160, 400),
-        (200, 300),
-        (5, 6),
+    assert [loudness.trim(*span) for span in ((800, 5600), (2000, 3000), (50, 60))] == [
+        (1600, 4000),
+        (2000, 3000),
+        (50, 60),
     ]
 
 
@@ -150,11 +268,11 @@ def test_words_that_share_a_frame_fit_in_the_recording():
 )
 def test_audio_formats(tmp_path, monkeypatch, name, rate, channels):
     said = " bad  cafe    gab " * 3
-    path = tones.record(tmp_path / name, said, rate, channels)
-    whole = audio.Recording(path).samples(16000)
+    file = tones.record(tmp_path / name, said, rate, channels)
+    whole = audio.Recording(file).samples(16000)
     assert times(Aligner(tones.Listener()).words(whole, said, False)) == true_times(said)
     monkeypatch.setattr(audio, "_BLOCK", 5000)
-    np.testing.assert_allclose(audio.Recording(path).samples(16000), whole, atol=1e-5)
+    np.testing.assert_allclose(audio.Recording(file).samples(16000), whole, atol=1e-5)
 
 
 def test_samples_in_any_usual_form():
@@ -168,9 +286,9 @@ def test_samples_in_any_usual_form():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    tiny.save_with_processor(path)
-    return path
+    saved = tmp_path_factory.mktemp("model")
+    tiny.save_with_processor(saved)
+    return saved
 
 
 def each_model(folder):
@@ -205,6 +323,21 @@ def test_each_model(folder, monkeypatch):
         )
         assert times(together.words) == times(alone.words)
         assert together.cost_per_label == pytest.approx(alone.cost_per_label, rel=1e-4)
+
+
+def test_without_floors_the_revision_has_the_cores_lattice(folder, monkeypatch):
+    monkeypatch.setattr(revision, "_WRONG", 0)
+    monkeypatch.setattr(revision, "_MISSING", 0)
+    for model, processor in each_model(folder):
+        transducer = models.adapt(model, processor)
+        encoded = encoder.encode(transducer, [tones.say("bad cab dace")], lambda _: None)
+        with models.evaluating(model):
+            batch = transducer.joint_batch(encoded, [[3, 4, 3]])
+            every_cell = torch.cartesian_prod(*map(torch.arange, (1, len(encoded[0]), 4)))
+            arcs = cells.Scorer({str(label): label for label in range(5)}).arcs(batch, every_cell)
+            scores = revision._with_floors(batch, arcs, torch.tensor(False)).unflatten(0, (-1, 4))
+            torch.testing.assert_close(revision._best_path(batch, scores).scores, batch.align().scores)
+            assert len(anchors._decode(transducer, batch, 0, encoded[0])) <= len(encoded[0])
 
 
 def test_confidence_is_the_models_own_probability(folder):
@@ -263,6 +396,7 @@ def test_a_monotonic_model_may_have_no_path():
 
 def test_importing_gornnt_loads_none_of_the_extra():
     extra = "transformers", "soundfile", "soxr", "regex", "pysubs2", "praatio", "matplotlib", "librosa"
+    extra += ("rapidfuzz",)
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys({extra}))

@@ -5,7 +5,7 @@ import torch
 from tools import module
 
 soundfile = module("soundfile")
-for name in "soxr", "regex", "pysubs2", "praatio":
+for name in "soxr", "regex", "pysubs2", "praatio", "rapidfuzz":
     module(name)
 
 import gornnt  # noqa: E402
