@@ -43,6 +43,8 @@ class Truth(NamedTuple):
     said: bool
     recording: Spoken | None
     """None for a word of a passage that is not in the audio."""
+    place: int = -1
+    """Its number among the recordings' words, if it is one of them."""
 
 
 class Errors(NamedTuple):
@@ -53,14 +55,19 @@ class Errors(NamedTuple):
     left_out: float = 0
     unspoken: float = 0
     lower_case: bool = False
+    intruders: int = 0
+    """The words of one long passage that is not said, halfway through."""
 
 
 CASES = {
     "as it is": Errors(),
     "with errors": Errors(wrong=0.1, extra=0.02, left_out=0.05),
     "likewise, in lower case": Errors(wrong=0.1, extra=0.02, left_out=0.05, lower_case=True),
+    "with recordings left out": Errors(left_out=0.05),
     "with passages that are not said": Errors(unspoken=0.05),
+    "with one long passage that is not said": Errors(intruders=300),
 }
+MOVED_SECONDS = 0.2
 
 
 def join(an4: Path, minutes: float, path: Path) -> list[Spoken]:
@@ -82,15 +89,18 @@ def transcript(recordings: Sequence[Spoken], errors: Errors) -> list[Truth]:
     """Wrong and extra words are drawn from the corpus's vocabulary, which is mostly letters and numbers."""
     draw, words = random.Random(0), []
     vocabulary = sorted({word for recording in recordings for word in recording.words})
-    for recording in recordings:
+    firsts = itertools.accumulate((len(recording.words) for recording in recordings), initial=0)
+    for recording, first in zip(recordings, firsts, strict=False):
         if draw.random() < errors.unspoken:
             words += [Truth(word, False, None) for word in draw.choice(recordings).words]
+        if recording is recordings[len(recordings) // 2]:
+            words += [Truth(word, False, None) for word in draw.choices(vocabulary, k=errors.intruders)]
         if draw.random() < errors.left_out:
             continue
-        for word in recording.words:
+        for place, word in enumerate(recording.words, first):
             wrong = draw.random() < errors.wrong
             text = draw.choice([other for other in vocabulary if other != word]) if wrong else word
-            words.append(Truth(text, not wrong, recording))
+            words.append(Truth(text, not wrong, recording, place))
             if draw.random() < errors.extra:
                 words.append(Truth(draw.choice(vocabulary), False, recording))
     return [word._replace(text=word.text.lower()) for word in words] if errors.lower_case else words
@@ -165,6 +175,13 @@ def figures(truths: Sequence[Truth], words: Sequence[Word], threshold: float | N
     ]
 
 
+def moved(truths: Sequence[Truth], words: Sequence[Word], clean: Sequence[Word]) -> str:
+    """The share of the right words with an edge far from where it is when the text has no errors."""
+    pairs = [(word, clean[truth.place]) for truth, word in zip(truths, words, strict=True) if truth.said]
+    distances = np.array([max(abs(a.start - b.start), abs(a.end - b.end)) for a, b in pairs])
+    return f"{(distances > MOVED_SECONDS).mean():.1%} of {len(pairs)}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("an4", type=Path, help="the corpus's folder, which has etc and wav")
@@ -185,9 +202,10 @@ def main() -> None:
             audio.with_suffix(".txt").write_text("".join(" ".join(r.words) + "\n" for r in recordings))
             return
         print(
-            "| aligner | text | middle inside | all inside | threshold | wrong flagged | right flagged | s |"
+            "| aligner | text | middle inside | all inside | threshold | wrong flagged | right flagged "
+            "| right moved | s |"
         )
-        print("|---" * 8 + "|")
+        print("|---" * 9 + "|")
         contenders = {
             "gornnt": (ours, arguments.model, SUSPECT_BELOW),
             "torchaudio": (peer, arguments.peer, None),
@@ -195,9 +213,12 @@ def main() -> None:
         for name in [arguments.only] if arguments.only else contenders:
             prepare, model, threshold = contenders[name]
             align = prepare(model, audio, loading.choose_device(None))
+            clean: list[Word] = []
             for case, errors in CASES.items():
                 truths, start = transcript(recordings, errors), time.process_time()
-                row = figures(truths, align([truth.text for truth in truths]), threshold)
+                words = align([truth.text for truth in truths])
+                clean = clean or words
+                row = [*figures(truths, words, threshold), moved(truths, words, clean)]
                 print(
                     "|", " | ".join([name, case, *row, f"{time.process_time() - start:.0f}"]), "|", flush=True
                 )
