@@ -79,11 +79,11 @@ class Aligner:
         with evaluating(self.model.module):
             with torch.backends.cudnn.flags(enabled=False) if too_long else contextlib.nullcontext():
                 batch = self.model.joint_batch(encoded, labels)
-            held = [anchors.find(self.model, batch, b, frames) for b, frames in enumerate(encoded)]
-            best, cuts = path.best(batch, held, self.model.stride / self.model.rate)
+            landmarks = [anchors.find(self.model, batch, b, frames) for b, frames in enumerate(encoded)]
+            best, cuts = path.best(batch, landmarks, self.model.stride / self.model.rate)
             probabilities = self._scorer.confidences(batch, best)
             revision.revise(self._scorer, batch, best, probabilities, cuts)
-            costs = batch.loss("none", omega=0.0).tolist() if with_costs else [math.nan] * len(labels)
+            costs = path.costs(batch, landmarks) if with_costs else [math.nan] * len(labels)
         rows = best.frames.tolist(), best.durations.tolist(), probabilities.tolist(), costs
         return [
             Aligned(self._words(utterance, *row), cost / len(utterance.transcript.labels))

@@ -4,7 +4,8 @@ A passage that was not said costs less in some frames than in others, and a long
 right words along to the cheapest. So a label is held near its frame where the model plainly hears the text.
 
 The text of another recording has no likely path, so the core can leave out no cell, and an hour would take a
-CPU most of a day. It is refused.
+CPU most of a day. It is refused. Where only a stretch of the text is wrong, that stretch is cut into small
+parts at even steps, since its words get low confidences wherever they lie.
 """
 
 import bisect
@@ -33,6 +34,11 @@ _MATCH, _PHRASE = 6, 100  # in characters
 _ABOVE_CHANCE = 1.5
 _ENOUGH = 1 / 3  # of the shorter side, whatever chance gives: a text that repeats matches in any order
 
+_CUT_FROM = 1 << 20  # cells between the ends below: a stretch of about three minutes
+_EDGE_LABELS, _EDGE_FRAMES = 64, 256  # are left whole at either end, where right words may lack an anchor
+_LUCK = 30  # the runs that a stretch must match beyond the limit for a whole text, as its counts are small
+_STEP = 16  # the shorter side of each part
+
 
 class Anchor(NamedTuple):
     """A label of the text that the model plainly hears."""
@@ -40,6 +46,14 @@ class Anchor(NamedTuple):
     label: int
     """Its position in the transcript."""
     frame: int
+
+
+class Landmarks(NamedTuple):
+    """Those of one utterance, each in order."""
+
+    anchors: list[Anchor]
+    guesses: list[Anchor]
+    """Where to cut the long stretches that do not match."""
 
 
 class _Letters(NamedTuple):
@@ -52,17 +66,26 @@ class _Letters(NamedTuple):
     def runs(self, length: int) -> list[str]:
         return [self.text[i : i + length] for i in range(len(self.text) - length + 1)]
 
+    def between(self, after: int, before: int) -> "_Letters":
+        kept = slice(bisect.bisect_right(self.places, after), bisect.bisect_left(self.places, before))
+        return _Letters(self.text[kept], self.places[kept])
 
-def find(model: Transducer, batch: JointBatch, b: int, encoded: Tensor) -> list[Anchor]:
-    """Those of utterance `b`, in order. The batch has made that utterance from `encoded`."""
+
+def find(model: Transducer, batch: JointBatch, b: int, encoded: Tensor) -> Landmarks:
+    """Those of utterance `b`. The batch has made that utterance from `encoded`."""
     if len(encoded) * model.stride < _SHORTEST_SECONDS * model.rate:
-        return []
+        return Landmarks([], [])
     labels = batch.targets[b, : batch.target_lengths[b]].tolist()
     heard = _letters(model, _decode(model, batch, b, encoded))
     written = _letters(model, list(enumerate(labels)))
-    if len(encoded) * len(labels) >= _REFUSED_FROM:
-        _check_match(heard.runs(_MATCH), written.runs(_MATCH))
-    return sorted(itertools.starmap(Anchor, dict(_matches(heard, written)).items()))
+    if len(encoded) * len(labels) >= _REFUSED_FROM and _surplus(heard, written) <= 0:
+        raise InputError(
+            "the text does not match the recording: the model hears hardly more of it, in order, than by "
+            "chance. Is it the right file, and a model for that language?"
+        )
+    anchors = _anchors(heard, written)
+    edges = [Anchor(0, 0), *anchors, Anchor(len(labels), len(encoded))]
+    return Landmarks(anchors, list(_guesses(heard, written, edges)))
 
 
 def _decode(model: Transducer, batch: JointBatch, b: int, encoded: Tensor) -> list[tuple[int, int]]:
@@ -88,15 +111,36 @@ def _letters(model: Transducer, labels: Sequence[tuple[int, int]]) -> _Letters:
     return _Letters("".join(c for c, _ in pairs), [place for _, place in pairs])
 
 
-def _check_match(heard: list[str], written: list[str]) -> None:
-    """With the phrases last to first, the two sides share only what their vocabulary gives by chance."""
-    backwards = [run for i in reversed(range(0, len(heard), _PHRASE)) for run in heard[i : i + _PHRASE]]
-    matched, chance = (LCSseq.similarity(runs, written) for runs in (heard, backwards))
-    if matched <= min(_ABOVE_CHANCE * chance, _ENOUGH * min(len(heard), len(written))):
-        raise InputError(
-            "the text does not match the recording: the model hears hardly more of it, in order, than by "
-            "chance. Is it the right file, and a model for that language?"
-        )
+def _surplus(heard: _Letters, written: _Letters) -> float:
+    """The runs that both sides have in order, less those that it takes to call them a match.
+
+    With the phrases last to first, the two sides share only what their vocabulary gives by chance.
+    """
+    audio, text = heard.runs(_MATCH), written.runs(_MATCH)
+    backwards = [run for i in reversed(range(0, len(audio), _PHRASE)) for run in audio[i : i + _PHRASE]]
+    matched, chance = (LCSseq.similarity(runs, text) for runs in (audio, backwards))
+    return matched - min(_ABOVE_CHANCE * chance, _ENOUGH * min(len(audio), len(text)))
+
+
+def _guesses(heard: _Letters, written: _Letters, edges: Sequence[Anchor]) -> Iterator[Anchor]:
+    """Evenly spaced points in each long stretch between two edges that does not match."""
+    for start, end in itertools.pairwise(edges):
+        label, frame = start.label + _EDGE_LABELS, start.frame + _EDGE_FRAMES
+        labels, frames = end.label - _EDGE_LABELS - label, end.frame - _EDGE_FRAMES - frame
+        if labels <= 0 or labels * frames < _CUT_FROM:
+            continue
+        sides = heard.between(frame, frame + frames), written.between(label, label + labels)
+        # A refrain has no anchor in the whole recording, but may occur only once in this stretch.
+        if inner := _anchors(*sides):
+            yield from _guesses(heard, written, [start, *inner, end])
+        elif _surplus(*sides) <= _LUCK:
+            parts = max(min(labels, frames) // _STEP, 1)
+            for i in range(parts + 1):
+                yield Anchor(label + labels * i // parts, frame + frames * i // parts)
+
+
+def _anchors(heard: _Letters, written: _Letters) -> list[Anchor]:
+    return sorted(itertools.starmap(Anchor, dict(_matches(heard, written)).items()))
 
 
 def _matches(heard: _Letters, written: _Letters) -> Iterator[tuple[int, int]]:

@@ -4,15 +4,17 @@ A lattice's time grows with the square of its length. So it is cut at an anchor 
 part has a best path of its own.
 """
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from .._joint_batch import JointBatch
 from .._results import Alignment, alignment
-from .anchors import Anchor
+from .anchors import Anchor, Landmarks
 from .files import InputError
 
 _SLACK_SECONDS = 1  # by which a label may miss its anchor
@@ -20,11 +22,12 @@ _PART_SECONDS = 60
 
 
 def best(
-    batch: JointBatch, anchors: Sequence[Sequence[Anchor]], frame: float
+    batch: JointBatch, landmarks: Sequence[Landmarks], frame: float
 ) -> tuple[Alignment, list[list[int]]]:
     """The path, and each utterance's labels at which it was cut. A frame lasts `frame` seconds."""
-    if any(anchors):
-        cuts = [_cuts(own, _PART_SECONDS / frame) for own in anchors]
+    anchors = [own.anchors for own in landmarks]
+    cuts = [sorted(_cuts(own.anchors, _PART_SECONDS / frame) + own.guesses) for own in landmarks]
+    if any(anchors) or any(cuts):
         path = _through(batch, anchors, cuts, round(_SLACK_SECONDS / frame))
         # Where each label needs a frame, a passage that was not said may not fit between two anchors.
         if path.scores.isfinite().all():
@@ -35,6 +38,19 @@ def best(
     if path.scores.isinf().any():
         raise InputError("there is more text than the audio can hold, with this model's frames")
     return path, [[] for _ in anchors]
+
+
+def costs(batch: JointBatch, landmarks: Sequence[Landmarks]) -> list[float]:
+    """Each utterance's loss. If it has a long stretch that does not match, that is the sum over its parts."""
+    with _refusing_wide_paths():
+        if any(own.guesses for own in landmarks):
+            sums = [
+                sum(part.loss("sum", omega=0.0).item() for _, part in _parts(batch, b, own.guesses))
+                for b, own in enumerate(landmarks)
+            ]
+            if all(map(math.isfinite, sums)):
+                return sums
+        return batch.loss("none", omega=0.0).tolist()
 
 
 def _cuts(anchors: Sequence[Anchor], frames: float) -> list[Anchor]:
@@ -56,15 +72,8 @@ def _through(
         if anchors[b]:
             held, centres = torch.tensor(anchors[b]).T
             windows[held] = centres[:, None] + torch.tensor([-slack, slack])
-        # A path ends with a blank, so a part also has the first frame of the next.
-        edges = [Anchor(0, 0), *cuts[b], Anchor(int(labels), int(length) - 1)]
-        for (first, start), (end, last) in itertools.pairwise(edges):
-            part = copy.copy(batch)
-            part.encoder_out = batch.encoder_out[b, None, start : last + 1]
-            part.predictor_out = batch.predictor_out[b, None, first : end + 1]
-            part.targets = batch.targets[b, None, first:end]
-            lengths = torch.tensor([[last + 1 - start], [end - first]], device=device)
-            part.logit_lengths, part.target_lengths = lengths
+        for (first, start), part in _parts(batch, b, cuts[b]):
+            end = first + part.targets.shape[1]
             path = _align(part, (windows[None, first:end] - start).to(device))
             frames[b, first:end], durations[b, first:end] = start + path.frames[0], path.durations[0]
             log_probs[b, first:end] = path.log_probs[0]
@@ -72,9 +81,29 @@ def _through(
     return alignment([frames, scores, durations, log_probs])
 
 
+def _parts(batch: JointBatch, b: int, cuts: Sequence[Anchor]) -> Iterator[tuple[Anchor, JointBatch]]:
+    """Where each part of utterance `b` starts, and a batch of that part alone."""
+    # A path ends with a blank, so a part also has the first frame of the next.
+    edges = [Anchor(0, 0), *cuts, Anchor(int(batch.target_lengths[b]), int(batch.logit_lengths[b]) - 1)]
+    for (first, start), (end, last) in itertools.pairwise(edges):
+        part = copy.copy(batch)
+        part.encoder_out = batch.encoder_out[b, None, start : last + 1]
+        part.predictor_out = batch.predictor_out[b, None, first : end + 1]
+        part.targets = batch.targets[b, None, first:end]
+        lengths = torch.tensor([[last + 1 - start], [end - first]], device=batch.encoder_out.device)
+        part.logit_lengths, part.target_lengths = lengths
+        yield Anchor(first, start), part
+
+
 def _align(batch: JointBatch, windows: torch.Tensor | None = None) -> Alignment:
-    try:
+    with _refusing_wide_paths():
         return batch.align(windows=windows)
+
+
+@contextlib.contextmanager
+def _refusing_wide_paths() -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         if "spread over more than" not in str(error):
             raise

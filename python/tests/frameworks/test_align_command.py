@@ -20,7 +20,7 @@ import tiny_transformers as tiny
 import tones
 import torch
 from batches import ROOT, snippets
-from gornnt import Word
+from gornnt import JointBatch, Word
 from gornnt._align import command, formats, manifest
 from gornnt._align.aligner import Aligner
 from gornnt._align.files import InputError
@@ -237,6 +237,24 @@ def test_a_corpus(run, listener):
         r"suspect lines:\n.*\n +9 .* gab fade\n(.*\n)*.*suspect words:\n.*\n +9 .* fade\n$", output.out
     )
     assert not list(Path().glob("*.progress"))
+
+
+@pytest.mark.parametrize("method", ["align", "loss"])
+def test_paths_that_spread_too_far_lose_only_their_line(run, listener, monkeypatch, method):
+    """The core needs a lattice of 2^24 cells to refuse, so this stands in for it, with the same words."""
+    message, real = "spread over more than", getattr(JointBatch, method)
+    assert message in (ROOT / "internal/refine/refine.go").read_text()
+
+    def refusing(batch, *arguments, **options):
+        if batch.target_lengths.max() > 7:
+            raise RuntimeError(f"the paths of utterance 0 {message} 1024 labels at an average frame")
+        return real(batch, *arguments, **options)
+
+    monkeypatch.setattr(JointBatch, method, refusing)
+    write_manifest(entry("bad cafe gab face"), entry("bad cafe"))
+    error = run("--manifest train.jsonl -o out.jsonl", status=1).err
+    assert "line 1 of train.jsonl: much of the text does not match the recording" in error
+    assert ["words" in row for row in results()] == [False, True]
 
 
 def test_an_interrupted_corpus_goes_on_where_it_stopped(run, listener, monkeypatch):

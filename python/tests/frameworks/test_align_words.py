@@ -139,7 +139,11 @@ def test_no_time_shifts_where_a_lattice_is_cut(monkeypatch, durations):
     aligner, find, align_part = Aligner(tones.Listener(durations)), anchors.find, path._align
     monkeypatch.setattr(path, "_PART_SECONDS", 5)
     monkeypatch.setattr(path, "_align", lambda *a: lengths.append(int(a[0].logit_lengths)) or align_part(*a))
-    monkeypatch.setattr(anchors, "find", lambda *a: [anchors.Anchor(u, t + 1) for u, t in find(*a)])
+
+    def a_frame_late(*arguments):
+        return anchors.Landmarks([anchors.Anchor(u, t + 1) for u, t in find(*arguments).anchors], [])
+
+    monkeypatch.setattr(anchors, "find", a_frame_late)
     utterances = [aligner.utterance(tones.say(sound), sound) for sound in sounds]
     encoded = encoder.encode(aligner.model, [utterance.samples for utterance in utterances], lambda _: None)
     assert [times(one.words) for one in aligner.align(utterances, encoded)] == list(map(true_times, sounds))
@@ -194,6 +198,44 @@ def test_a_long_text_of_another_recording_is_refused_before_its_lattice(monkeypa
     for sound, text in (spoken, other), (spoken, out_of_order), (" " * 999, said):
         with pytest.raises(ValueError, match="text does not match the recording"):
             align(sound, "".join(text))
+
+
+def random_words(seed, count):
+    draw = random.Random(seed)
+    return ["".join(draw.sample(tones.LETTERS, 4)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("durations", [(0, 1), (1,), ()])
+def test_a_long_stretch_that_does_not_match_is_cut_into_small_parts(monkeypatch, durations):
+    refrain, verse, lattices = random_words(0, 40), random_words(1, 40), []
+    said = refrain + verse + random_words(2, 400) + refrain + random_words(3, 400) + verse[::-1]
+    text = refrain + verse + random_words(4, 300) + refrain + random_words(5, 340) + verse[::-1]
+
+    def counted(method):
+        def call(batch, *arguments, **options):
+            lattices.append(int(batch.logit_lengths * batch.target_lengths))
+            return method(batch, *arguments, **options)
+
+        return call
+
+    for name in "align", "loss":
+        monkeypatch.setattr(gornnt.JointBatch, name, counted(getattr(gornnt.JointBatch, name)))
+    monkeypatch.setattr(revision, "_MOST_CELLS", 1000)
+    aligner, samples = Aligner(tones.Listener(durations)), tones.say(" ".join(said))
+    encoded = encoder.encode(aligner.model, [samples], lambda _: None)
+    ((words, cost),) = aligner.align([aligner.utterance(samples, " ".join(text))], encoded, with_costs=True)
+    assert sum(lattices) < 2_000_000  # for both the path and the loss, of 15 million cells each
+    check_contract(words, " ".join(text), len(samples) / 16000)
+    got, want = times(words), true_times(" ".join(said))
+    # A word that borders on a wrong passage may take some of its sound.
+    assert (got[:79], got[381:419], got[-39:]) == (want[:79], want[481:519], want[-39:])
+    assert 1 < cost < 20
+
+
+def test_a_long_stretch_that_matches_without_an_anchor_is_left_whole():
+    # The pause puts every word far from where even steps would.
+    said = "bad cafe " * 100 + " " * 600 + "bad cafe " * 100
+    assert times(align(said, said)) == true_times(said)
 
 
 def test_words_that_cannot_be_spelled_keep_their_place():
