@@ -12,11 +12,13 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"github.com/gornnt/rnnt"
 	"github.com/gornnt/rnnt/internal/conformance"
 	"github.com/gornnt/rnnt/internal/gpu"
 	"github.com/gornnt/rnnt/internal/gpu/cuda"
+	"github.com/gornnt/rnnt/internal/gpu/dl"
 	"github.com/gornnt/rnnt/internal/testdriver/standin"
 )
 
@@ -128,9 +130,13 @@ func TestAGEMMThatALibraryLacksGoesToTheNext(t *testing.T) {
 
 // gfx90a's matrix instructions take a subnormal float16 for zero.
 func TestFloat16DoesNotRelyOnSubnormals(t *testing.T) {
-	lib, d := amdWith(t, "hipblaslt")
+	lib, driver := hipVendor.standIn(t, 64)
+	lib.Func("standin_targets").Call(uintptr(unsafe.Pointer(dl.CString("gfx90a"))))
+	standin.InstallBLAS(t, lib.Name, "hipblaslt", "gfx90a")
 	lib.Set("FLUSH_F16", 1)
+	d := open(t, driver)
 	runJoinerCasesEnding(t, d, "/float16")
+	wantGEMM(t, d, "hipBLASLt () and the embedded kernel", "gfx90a's matrix instructions .*", true)
 }
 
 func TestACuBLASLtMustSuitTheDriverAndTheCard(t *testing.T) {

@@ -131,7 +131,9 @@ func (c *comparison) run() {
 			if !s.Gradients.Bias.Absent() {
 				c.passOverColumns(t, c.scratch.biasAccumulators, true)
 			}
+			c.hasTinyFactors = true // the more the models agree, the smaller it is
 			c.addTile(list, t, s.Gradients, weightOutput)
+			c.hasTinyFactors = false
 		})
 		weightOutput = AddWide
 	})

@@ -74,7 +74,12 @@ func (q *queue) gemm(m GEMM) {
 
 // offer gives a GEMM to the first of the device's libraries that can be trusted with it, or else to the embedded kernel.
 func (q *queue) offer(m GEMM) {
-	for _, l := range q.libraries.forType(q.device, q.p.DType) {
+	libraries := q.libraries.forType(q.device, q.p.DType)
+	if q.hasTinyFactors && q.p.DType == backend.F16 && q.info.Arch == "gfx90a" {
+		libraries = nil
+		q.gemms.passedOver("gfx90a's matrix instructions take a divergence's small float16 gradients for zero, which bfloat16 avoids")
+	}
+	for _, l := range libraries {
 		if q.open(l) && q.trusts(l, m) && q.libraryGEMM(l, m, q.batchFor(l, m)) {
 			if !l.used {
 				l.used = true

@@ -22,6 +22,8 @@ type queue struct {
 	boxBusy   bool // a queued kernel may yet write to box
 	faults    bool // box will hold faults that have not been read
 	err       error
+
+	hasTinyFactors bool // the GEMMs are of a gradient that no scale keeps clear of float16's subnormals
 }
 
 // run calls enqueue with the device current and the kernels loaded.
