@@ -205,14 +205,10 @@ def test_a_forward_that_accelerate_has_wrapped(routes):
 @pytest.mark.parametrize("patch_first", [True, False])
 def test_the_patch_outlasts_accelerates_mixed_precision(patch_first):
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
 
-    try:
-        accelerator = Accelerator(mixed_precision="bf16", cpu=True)
-        steps = [gornnt.patch, accelerator.prepare][:: 1 if patch_first else -1]
-        model = accelerator.unwrap_model(steps[1](steps[0](tiny.model())), keep_fp32_wrapper=False)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+    steps = [gornnt.patch, accelerator.prepare][:: 1 if patch_first else -1]
+    model = accelerator.unwrap_model(steps[1](steps[0](tiny.model())), keep_fp32_wrapper=False)
     assert model(**tiny.batch()).logits is None
     assert gornnt.unpatch(model)(**tiny.batch()).logits is not None
 
