@@ -91,5 +91,10 @@ func AlignLabels(ctx context.Context, w *Workspace, b Batch, o Options, a Alignm
 func Posteriors(ctx context.Context, w *Workspace, b Batch, o Options, blank, label Tensor) error {
 	c := newForwardCall(&b, &o)
 	bl, la := c.cellOutput("blank", blank), c.cellOutput("label", label)
-	return w.run(ctx, c, overwrite, func(d backend.Backend, p *backend.Problem) error { return d.Posteriors(ctx, p, bl, la) })
+	return w.run(ctx, c, overwrite, func(d backend.Backend, p *backend.Problem) error {
+		if p.Joiner != nil {
+			p.Joiner.CountsBounds = backend.TestingOf(ctx).ShowBounds
+		}
+		return d.Posteriors(ctx, p, bl, la)
+	})
 }

@@ -10,7 +10,7 @@ type Testing struct {
 	ForcePlanes bool
 	// ForceExactSweeps treats lattices in sections as if their bounds had stayed too loose.
 	ForceExactSweeps bool
-	// ShowBounds lets posteriors count the paths through cells that have only bounds, and so shows the bounds themselves.
+	// ShowBounds sets [Joiner.CountsBounds] for posteriors, which then show the bounds themselves.
 	ShowBounds bool
 }
 

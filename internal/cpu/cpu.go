@@ -102,7 +102,7 @@ func (Backend) Align(ctx context.Context, p *backend.Problem, out backend.Alignm
 func (Backend) Posteriors(ctx context.Context, p *backend.Problem, blank, label backend.Mem) error {
 	return perform(ctx, p, func(j *job) {
 		j.solve()
-		if p.Joiner != nil && p.Layout != backend.Ranged && !p.Sectioned() && !p.Joiner.CountsBounds && !backend.TestingOf(ctx).ShowBounds {
+		if p.Joiner != nil && p.Layout != backend.Ranged && !p.Sectioned() && !p.Joiner.CountsBounds {
 			// Posteriors that counted paths through bounds could be many times too high.
 			j.removeBounds(func(l *lattice) bool { return l.computedCells() < l.frames*l.width })
 		}

@@ -163,7 +163,7 @@ func (j *job) writeReport(r backend.Report) {
 			default:
 				bound = refine.ErrorBound(l.leftOut())
 			}
-			simd.Matrix(r.ErrorBound.Host, j.DType.Wide(), 1).From(l.index, 0).Scatter([]float64{bound}, nil)
+			store(r.ErrorBound, j.DType.Wide(), l.index, bound)
 		}
 	})
 }

@@ -53,7 +53,7 @@ func (q *queue) solveJoiner(goal goal) {
 		return
 	}
 	q.fail(q.policy().Run(&refinement{queue: q}))
-	if goal == forPosteriors && !q.p.Joiner.CountsBounds && !q.testing.ShowBounds {
+	if goal == forPosteriors && !q.p.Joiner.CountsBounds {
 		// Posteriors that counted paths through bounds could be many times too high.
 		removeBoundsKernel.launch(q, removeBoundsKernel.each(q.p.Cells()), removeBoundsArgs{})
 		q.lattice(true)
